@@ -1,0 +1,160 @@
+"""The ops, in plain PyTorch.
+
+This class defines each op, is the oracle in tests, and runs on any device. A faster backend subclasses it.
+No op records autograd history; `hf_moe_shard.experts` does that, once, for all backends.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import PackedFormat, Weight, float_weight
+
+
+class Routing(NamedTuple):
+    """Each (token, choice) pair as a row, in a stable sort by expert. All int32.
+
+    A choice outside `[0, E)` belongs to no expert here. Its row lies past `offsets[-1]`, or is left out.
+    """
+
+    offsets: Tensor
+    """`[E + 1]`: expert e has rows `offsets[e]` up to `offsets[e + 1]`."""
+    slots: Tensor
+    """`[R]`: each row's `token · C + choice`."""
+    tokens: Tensor
+    """`[R]`: each row's token."""
+    rows: Tensor
+    """`[T, C]`: each choice's row; R or more if it was left out."""
+
+    def first(self, count: int) -> "Routing":
+        return self._replace(slots=self.slots[:count], tokens=self.tokens[:count])
+
+
+class LowRank(NamedTuple):
+    """A second product to add to a matmul's result, with the same `transpose`."""
+
+    rows: Tensor
+    """`[R, r]`, fp32."""
+    factor: Tensor
+    """`[E, N, r]`, or `[E, r, K]` when transposed. One expert may leave out E."""
+
+
+class LogitTransform(NamedTuple):
+    """What a family does to its head's output."""
+
+    scale: float = 1.0
+    soft_cap: float = 0.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return torch.tanh(logits / self.soft_cap) * self.soft_cap if self.soft_cap else logits
+
+
+class Backend:
+    name = "reference"
+
+    def pack(self, format: PackedFormat, values: Tensor) -> Tensor:
+        return format.pack(values)
+
+    def decode(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        return weight.decode(dtype)
+
+    def route(self, choices: Tensor, experts: int) -> Routing:
+        """Sort the expert ids `[T, C]`."""
+        flat = choices.flatten()
+        ordered, slots = torch.where((flat < 0) | (flat >= experts), experts, flat).sort(stable=True)
+        offsets = torch.searchsorted(ordered, torch.arange(experts + 1, device=flat.device), out_int32=True)
+        rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=flat.device))
+        return Routing(offsets, slots.int(), (slots // choices.shape[1]).int(), rows.int().view(choices.shape))
+
+    def matmul(
+        self,
+        x: Tensor,
+        weight: Weight,
+        offsets: Tensor | None = None,
+        *,
+        gather: Tensor | None = None,
+        transpose: bool = False,
+        low_rank: LowRank | None = None,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Each row times its expert's matrix: `[R, K] -> [R, N]`, or `[R, N] -> [R, K]` with `transpose`.
+
+        Row i is `x[gather[i]]` if `gather` is given. Without `offsets` there is one expert. Rows of no expert come
+        out zero. `bias` is `[E, N]`. Products are as precise as `out_dtype` (by default x's), and are summed in fp32.
+        """
+        x = _gathered(x, gather).to(out_dtype or x.dtype)
+        out = x.new_zeros(len(x), weight.shape.inputs if transpose else weight.shape.outputs)
+        for expert, span in _spans(offsets, len(x)):
+            matrix = self.decode(weight.expert(expert), x.dtype)[0]
+            product = x[span] @ (matrix if transpose else matrix.T)
+            if low_rank is not None:
+                factor = float_weight(low_rank.factor).expert(expert).decode()[0]
+                product = product + low_rank.rows[span] @ (factor if transpose else factor.T)
+            out[span] = product if bias is None else product + bias.view(weight.shape.experts, -1)[expert]
+        return out
+
+    def outer(
+        self,
+        left: Tensor,
+        right: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        gather_left: Tensor | None = None,
+        gather_right: Tensor | None = None,
+    ) -> Tensor:
+        """Per expert, `left.T @ right` over its rows: `[R, N], [R, K] -> [E, N, K]` in fp32. A weight's gradient."""
+        left, right = _gathered(left, gather_left), _gathered(right, gather_right)
+        experts = 1 if offsets is None else len(offsets) - 1
+        out = left.new_zeros(experts, left.shape[1], right.shape[1], dtype=torch.float32)
+        for expert, span in _spans(offsets, len(left)):
+            out[expert] = left[span].float().T @ right[span].float()
+        return out
+
+    def swiglu(self, gate_up: Tensor, row_weights: Tensor) -> Tensor:
+        """`silu(gate) · up · weight`, for `[R, 2K]` with the gate first and fp32 weights `[R]`."""
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (F.silu(gate) * up * row_weights[:, None]).to(gate_up.dtype)
+
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        sigmoid = gate.sigmoid()
+        silu, weighted = gate * sigmoid, grad * row_weights[:, None]
+        grad_gate = weighted * up * (sigmoid + silu * (1 - sigmoid))
+        return torch.cat([grad_gate, weighted * silu], dim=-1).to(gate_up.dtype), (grad * silu * up).sum(-1)
+
+    def combine(self, values: Tensor, rows: Tensor) -> Tensor:
+        """Sum each token's rows in fp32: `[R, N] -> [T, N]`, with `rows` as in `Routing`."""
+        padded = F.pad(values, (0, 0, 0, 1))
+        return padded[rows.clamp(max=len(values))].sum(1, dtype=torch.float32).to(values.dtype)
+
+    def cross_entropy_(self, logits: Tensor, labels: Tensor, transform: LogitTransform, smoothing: float) -> Tensor:
+        """Each row's fp32 loss. Overwrites the head's output `logits` `[T, V]` with that loss's gradient.
+
+        `labels` are int64 and below V. A negative one gives zero loss and a zero gradient.
+        """
+        transformed = transform(logits.float())
+        log_probs = transformed.log_softmax(-1)
+        targets = torch.full_like(log_probs, smoothing / logits.shape[1])
+        targets.scatter_(1, labels.clamp(min=0)[:, None], 1 - smoothing + smoothing / logits.shape[1])
+        grad = (log_probs.exp() - targets) * transform.scale
+        if transform.soft_cap:
+            grad *= 1 - (transformed / transform.soft_cap) ** 2
+        loss = torch.where(labels >= 0, -(targets * log_probs).sum(-1), 0)
+        logits.copy_(torch.where(labels[:, None] >= 0, grad, 0))
+        return loss
+
+
+def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:
+    return x if gather is None else x[gather]
+
+
+def _spans(offsets: Tensor | None, rows: int) -> Iterator[tuple[int, slice]]:
+    bounds = [0, rows] if offsets is None else offsets.tolist()
+    for expert in range(len(bounds) - 1):
+        if bounds[expert] < bounds[expert + 1]:
+            yield expert, slice(bounds[expert], bounds[expert + 1])
