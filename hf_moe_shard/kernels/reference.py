@@ -148,6 +148,15 @@ class Backend:
         logits.copy_(torch.where(labels[:, None] >= 0, grad, 0))
         return loss
 
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, grad: Tensor | None = None) -> Tensor:
+        """The RMS norm of `[T, K]` times `weight` or, given that result's gradient, the gradient of x."""
+        inverse = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        unit = x * inverse
+        if grad is None:
+            return (unit * weight).to(x.dtype)
+        weighted = grad.float() * weight
+        return ((weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse).to(x.dtype)
+
 
 def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:
     return x if gather is None else x[gather]

@@ -1,0 +1,39 @@
+"""What the CPU that Numba compiles for can do, and how functions are compiled for it."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core.registry import cpu_target
+
+_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
+AVX512 = AVX2 and {"+avx512f", "+avx512bw"} <= _FEATURES
+LANES = 16 if AVX512 else 8 if AVX2 else 4
+"""32-bit values in a vector."""
+
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/**/*.py"), *_PACKAGE.glob("formats/*.py")])
+_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
+
+
+def cached(function: Callable) -> Callable:
+    """Numba's disk cache watches only a function's own file, so put the files that it calls into its name."""
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
+    return function
+
+
+def helper(function: Callable) -> Any:
+    """Compile a function that only other compiled code calls."""
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def inline(function: Callable) -> Any:
+    """The same, for a function that must melt into its caller's loop."""
+    return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
