@@ -1,3 +1,4 @@
+import functools
 import os
 
 import hypothesis
@@ -35,3 +36,15 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def device(backend):
     return torch.device("cuda" if backend.name == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family)` is the folder of a tiny model. Copy it before changing it."""
+    from tests.families import write_checkpoint
+
+    @functools.cache
+    def make(family="qwen3_moe", **changes):
+        return write_checkpoint(tmp_path_factory.mktemp("model") / family, family, **changes)
+
+    return make

@@ -1,0 +1,152 @@
+"""`ExpertLoraConfig`, and turning any LoRA config into explicit, checked targets."""
+
+import copy
+import json
+import os
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
+
+from ..experts import Stored
+from ..files import staged
+from ..models.structure import attention_linears, body_linears, experts_of, routers_of, stock_name
+
+CONFIG_FILE = "adapter_config.json"
+
+_EXPERT_ALIASES = {"experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+_VARIANTS = (
+    "use_dora", "lora_bias", "fan_in_fan_out", "use_qalora", "alora_invocation_tokens", "arrow_config", "use_bdlora",
+    "velora_config", "kasa_config", "monteclora_config", "megatron_config",
+)  # fmt: skip
+
+
+@dataclass
+class ExpertLoraConfig(LoraConfig):
+    """A LoRA on every expert and on attention. `[]` for `target_parameters` or `target_modules` leaves that part out."""
+
+    expert_r: int | None = None
+    """The experts' rank, if not `r`."""
+    expert_lora_alpha: float | None = None
+    """The experts' alpha, if not `lora_alpha`."""
+    target_router: bool = False
+
+    def save_pretrained(self, save_directory: str | os.PathLike, **kwargs: Any) -> None:
+        with staged(save_directory) as stage:
+            (stage / CONFIG_FILE).write_text(stock_json(self), encoding="utf-8")
+
+
+def stock_json(config: LoraConfig) -> str:
+    """The `adapter_config.json` that stock PEFT loads."""
+    known = {field.name for field in fields(LoraConfig)}
+    saved = {key: value for key, value in config.to_dict().items() if key in known} | {"inference_mode": True}
+    if config.target_parameters:
+        # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
+        saved["lora_dropout"] = 0.0
+    return json.dumps(saved, indent=2, sort_keys=True, default=sorted) + "\n"
+
+
+def unsupported_feature(config: LoraConfig) -> str | None:
+    """What in `config` needs a plain dense weight, if anything."""
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        return f"init_lora_weights={config.init_lora_weights!r}"
+    return next((name for name in _VARIANTS if getattr(config, name, None)), None)
+
+
+def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
+    """A copy with its defaults spelled out in stock PEFT's terms."""
+    config = copy.deepcopy(config)
+    modules, parameters = config.target_modules, config.target_parameters
+    module_names = [stock_name(name) for name, _ in model.named_modules()]
+    matrices = _expert_matrices(model)
+    if modules is None:
+        modules = _suffixes(attention_linears(model), module_names)
+    elif modules == "all-linear":
+        modules = _suffixes(body_linears(model), module_names)
+    elif not isinstance(modules, str) and parameters is None:
+        # Habit lists the experts' projections here. They are adapted anyway.
+        aliases = _EXPERT_ALIASES & set(modules)
+        dense = [name for name in body_linears(model) if name.rpartition(".")[2] in aliases]
+        modules = set(modules) - aliases | _suffixes(dense, module_names)
+
+    wanted = list(matrices) if parameters is None else []
+    if config.target_router:
+        routers = routers_of(model)
+        linear = [name for name, router in routers.items() if isinstance(router, nn.Linear)]
+        if not routers or (linear and isinstance(modules, str)):
+            raise ValueError("target_router=True found no router that it can add; name it in the targets yourself")
+        wanted += [f"{name}.weight" for name in routers if name not in linear]
+        modules = modules if isinstance(modules, str) else set(modules) | _suffixes(linear, module_names)
+    # PEFT applies layers_to_transform and exclude_modules to modules only.
+    wanted = [name for name in wanted if _selects(config, name.rpartition(".")[2:], name, anywhere=True)]
+    parameter_names = [stock_name(name) for name, _ in model.named_parameters()]
+    config.target_modules = modules
+    config.target_parameters = sorted({*(parameters or ()), *_suffixes(wanted, parameter_names)})
+
+    patterns = sorted({re.escape(".".join(name.split(".")[-2:])) for name in matrices})
+    for values, value in ((config.rank_pattern, config.expert_r), (config.alpha_pattern, config.expert_lora_alpha)):
+        if value is not None:
+            values.update({pattern: value for pattern in patterns if pattern not in values})
+    return config
+
+
+def check_targets(config: LoraConfig, model: nn.Module) -> None:
+    """Refuse, before anything is attached, a config that would train less than it says or train wrongly."""
+    if config.bias != "none":
+        raise ValueError(f"bias={config.bias!r} would train the base model's biases; an adapter needs a frozen base")
+    if config.layer_replication:
+        raise ValueError("layer_replication is not supported on a MoeShardConfig model")
+    modules = {stock_name(name): module for name, module in model.named_modules() if "lora_" not in name}
+    parameters = [stock_name(name) for name, _ in model.named_parameters()]
+    names = [config.target_modules] if isinstance(config.target_modules, str) else config.target_modules or ()
+    matches = {
+        target: [
+            name for name in modules if _selects(config, target if target is config.target_modules else [target], name)
+        ]
+        for target in names
+    }
+    matches |= {
+        target: [name for name in parameters if f".{name}".endswith(f".{target}")]
+        for target in config.target_parameters or ()
+    }
+    unmatched = sorted(target for target, found in matches.items() if not found)
+    if unmatched and not config.inference_mode:
+        raise ValueError(
+            f"The LoRA target {', '.join(map(repr, unmatched))} matches nothing in this model. "
+            "ExpertLoraConfig() adapts the experts and attention without naming them."
+        )
+
+    feature, matrices = unsupported_feature(config), _expert_matrices(model)
+    for name in (name for found in matches.values() for name in found):
+        owner, _, attribute = (f"{name}.weight" if name in modules else name).rpartition(".")
+        module = modules[owner]
+        packed = isinstance(module, Stored) and attribute in module.layouts and module.is_packed(attribute)
+        if feature and (packed or name in matrices):
+            raise ValueError(f"{feature} is not supported on {name}: experts and packed layers take plain LoRA only")
+        if name not in modules and isinstance(module, Stored) and name not in matrices:
+            raise ValueError(f"{name} cannot go in target_parameters; name a dense layer in target_modules instead")
+
+
+def _expert_matrices(model: nn.Module) -> list[str]:
+    return [f"{name}.{matrix}" for name, experts in experts_of(model).items() for matrix in experts.layouts]
+
+
+def _selects(config: LoraConfig, targets: Any, name: str, anywhere: bool = False) -> bool:
+    trial = copy.copy(config)
+    trial.target_modules = targets
+    if anywhere and (excluded := config.exclude_modules) and not isinstance(excluded, str):
+        trial.exclude_modules = {*excluded, *(f"{module}.{targets[0]}" for module in excluded)}
+    return bool(check_target_module_exists(trial, name))
+
+
+def _suffixes(wanted: list[str], everything: list[str]) -> set[str]:
+    """Short names, such as `self_attn.q_proj`, wherever they pick out nothing but what is wanted."""
+
+    def short(name: str) -> str:
+        return ".".join(name.split(".")[-2:])
+
+    ambiguous = {short(name) for name in set(everything) - set(wanted)}
+    return {name if short(name) in ambiguous else short(name) for name in wanted}

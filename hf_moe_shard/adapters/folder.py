@@ -1,0 +1,69 @@
+"""An adapter as it lies in a folder: an ordinary PEFT adapter, with our contract in the safetensors metadata."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils import cached_file
+
+from . import contract
+from .config import CONFIG_FILE, stock_json
+from .contract import AdapterError, Contract
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+MAX_CONFIG_BYTES = 16 << 20
+
+
+@dataclass
+class SavedAdapter:
+    config: LoraConfig
+    tensors: dict[str, Tensor]
+    """In stock PEFT's names and layout."""
+    contract: Contract | None
+
+    @classmethod
+    def read(cls, source: str | os.PathLike, **hub_options: Any) -> "SavedAdapter":
+        """From a folder or a Hub id. No base model is needed."""
+        config_path = _locate(source, CONFIG_FILE, hub_options)
+        try:
+            if config_path.stat().st_size > MAX_CONFIG_BYTES:
+                raise ValueError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MB")
+            fields = json.loads(config_path.read_bytes())
+            if fields["peft_type"] != "LORA":
+                raise ValueError(f"its peft_type is {fields['peft_type']}")
+            config = LoraConfig.from_peft_type(**fields)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise AdapterError(f"{config_path} is not a LoRA config: {error}") from None
+
+        path = _locate(source, WEIGHTS_FILE, hub_options)
+        try:
+            with safe_open(path, framework="pt", backend="pread") as file:
+                text = (file.metadata() or {}).get(contract.METADATA_KEY)
+                terms = None if text is None else contract.parse(text, str(path))
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise AdapterError(f"{path} is truncated or corrupt ({error})") from None
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+                raise AdapterError(f"{path} is corrupt: {name} holds NaN or infinity")
+        return cls(config, tensors, terms)
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        metadata = {"format": "pt"} | ({contract.METADATA_KEY: json.dumps(self.contract)} if self.contract else {})
+        save_file(self.tensors, folder / WEIGHTS_FILE, metadata)
+        (folder / CONFIG_FILE).write_text(stock_json(self.config), encoding="utf-8")
+
+
+def _locate(source: str | os.PathLike, name: str, hub_options: dict[str, Any]) -> Path:
+    path = cached_file(os.fspath(source), name, _raise_exceptions_for_missing_entries=False, **hub_options)
+    if path is None:
+        pickled = " Pickled adapters (adapter_model.bin) are never loaded." if name == WEIGHTS_FILE else ""
+        raise AdapterError(f"{source} has no {name}.{pickled}")
+    return Path(path)

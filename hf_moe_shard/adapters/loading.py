@@ -1,0 +1,179 @@
+"""From a folder to a model's adapter. Everything is checked on an empty twin before the model is touched."""
+
+import copy
+import os
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+from torch import Tensor, nn
+
+from ..models import MoeShardModel
+from . import contract
+from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
+from .folder import SavedAdapter
+from .saving import file_keys
+from .tuner import expert_factors
+
+
+def load_adapter(
+    model: nn.Module,
+    adapter: str | os.PathLike,
+    *,
+    is_trainable: bool = False,
+    base_id: str | None = None,
+    adapter_name: str = "default",
+    allow_changed: Collection[str] = (),
+    **hub_options: Any,
+) -> PeftModel:
+    """Load an adapter, from a folder or a Hub id, onto a base model or beside a PEFT model's other adapters.
+
+    `base_id` says which base the model is, where its own name does not. `allow_changed` lists contract fields that
+    may differ although training goes on. `hub_options` are `revision`, `token`, `subfolder` and the like.
+    """
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    if not isinstance(base, MoeShardModel):
+        raise TypeError("load_adapter needs a model loaded with config=MoeShardConfig.from_pretrained(...)")
+    if base is model and hasattr(base, "peft_config"):
+        raise ValueError("This model already has adapters: pass the PeftModel that get_peft_model or load_adapter gave")
+    if base_id is not None and not base_id.strip():
+        raise ValueError("base_id must not be empty")
+    if refused := set(allow_changed) - (set(FIELDS_TO_RESUME) - set(FIELDS_TO_USE)):
+        raise ValueError(f"allow_changed takes {FIELDS_TO_RESUME[2:]}, not {sorted(refused)}")
+
+    saved, source = SavedAdapter.read(adapter, **hub_options), f"The adapter {os.fspath(adapter)}"
+    config = _config_for(saved, is_trainable)
+    exists = adapter_name in getattr(model, "peft_config", ())
+    required = set(FIELDS_TO_RESUME if is_trainable else FIELDS_TO_USE) - set(allow_changed)
+    if exists:
+        # The layers keep their own scale, so a file with another would be misapplied.
+        required |= {"rank", "scale"}
+    try:
+        twin = _empty_twin(base, config, saved, adapter_name)
+    except ValueError as error:
+        if saved.contract:
+            contract.check(saved.contract, _present(base, base_id, saved.contract, {}), required, source)
+        raise AdapterError(f"{source} does not fit this model: {error}") from None
+    layers = dict(contract.adapted_layers(model if exists else twin, adapter_name))
+    terms = saved.contract or _stated(saved, twin, adapter_name)
+    if saved.contract is None:
+        required -= {"format", "dropout", "dtypes", "trains"}
+    elif exists and not is_trainable:
+        terms = terms | {"targets": _with_scales(terms, twin, adapter_name)}
+    contract.check(terms, _present(base, base_id, terms, layers, adapter_name), required, source)
+    tensors = _checked_tensors(saved, model if exists else twin, twin, adapter_name, source)
+
+    if not exists:
+        model = _attach(model, config, saved, adapter_name)
+    _assign(model, tensors)
+    if base_id:
+        base.config.base_id = base_id
+    if not is_trainable:
+        model.eval()
+    return model
+
+
+def _config_for(saved: SavedAdapter, is_trainable: bool) -> LoraConfig:
+    config = saved.config
+    config.inference_mode = not is_trainable
+    if saved.contract and saved.contract["targets"]:
+        config.lora_dropout = max(target["dropout"] for target in saved.contract["targets"].values())
+    return config
+
+
+def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
+    config = copy.deepcopy(config)
+    # Stock PEFT skips a target that matches nothing, so its adapters may name some. Their tensors are checked instead.
+    trains, config.inference_mode = not config.inference_mode, True
+    if isinstance(model, PeftModel):
+        model.add_adapter(name, config)
+    else:
+        model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
+    config.inference_mode = not trains
+    if trains:
+        model.set_requires_grad(name)
+    for matrix, layer in contract.adapted_layers(model, name):
+        if target := (saved.contract or {}).get("targets", {}).get(matrix):
+            for side, dtype, trained in zip(
+                (layer.lora_A, layer.lora_B), target["dtypes"], target["trains"], strict=False
+            ):
+                if dtype in ("float32", "bfloat16", "float16"):
+                    side[name].to(getattr(torch, dtype))
+                side[name].requires_grad_(trains and (trained or not any(target["trains"])))
+    return model
+
+
+def _empty_twin(base: Any, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
+    with torch.device("meta"):
+        return _attach(type(base)(copy.deepcopy(base.config)), config, saved, name)
+
+
+def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, Any], name: str = "") -> Contract:
+    """The model's side of each field that `terms` has."""
+    targets = {}
+    for matrix in terms["targets"]:
+        if found := contract.describe_base(base, matrix):
+            targets[matrix] = found | (contract.describe_adapter(layers[matrix], name) if matrix in layers else {})
+    return {"base_id": base_id or base.base_id, "base_revision": base.config.base_revision, "targets": targets}
+
+
+def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
+    """What an adapter made elsewhere says of itself."""
+    return contract.describe(twin, name) | {
+        "base_id": _stated_base(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
+        "base_revision": None,
+    }
+
+
+def _stated_base(stated: str, ours: str) -> str:
+    """PEFT records whatever was passed to `from_pretrained`, which may be a path on another machine."""
+    parts = stated.replace("\\", "/").rstrip("/").split("/")
+    if len(parts) > 2 and parts[-2] == "snapshots":
+        return "/".join(parts[-3].split("--")[1:])
+    is_path = len(parts) != 2 or parts[0] in ("", ".", "..") or os.path.isdir(stated)
+    same_name = parts[-1] == ours.rpartition("/")[2] and (is_path or "/" not in ours)
+    return ours if same_name else parts[-1] if is_path else stated
+
+
+def _with_scales(terms: Contract, twin: PeftModel, name: str) -> dict[str, Any]:
+    """For use, the config's alpha counts, as in stock PEFT, even if someone has edited it."""
+    scales = {matrix: {"scale": float(layer.scaling[name])} for matrix, layer in contract.adapted_layers(twin, name)}
+    return {matrix: target | scales.get(matrix, {}) for matrix, target in terms["targets"].items()}
+
+
+def _checked_tensors(
+    saved: SavedAdapter, holder: PeftModel, twin: PeftModel, name: str, source: str
+) -> dict[str, Tensor]:
+    """The file's tensors under their names in the model."""
+    tensors = saved.tensors
+    needed, allowed = file_keys(holder, name, embeddings=False), file_keys(holder, name, embeddings=False)
+    allowed |= file_keys(holder, name, embeddings=True)
+    if needed.keys() - tensors.keys():
+        tensors = convert_peft_adapter_state_dict_for_transformers(twin, twin.peft_config[name], tensors, name)
+    state, factors = twin.state_dict(), expert_factors(twin)
+    shapes = {
+        key: (factors[n].to_stock(state[n]) if n in factors else state[n]).shape
+        for key, n in allowed.items()
+        if n in state
+    }
+    problems = [f"{key} is missing" for key in needed if key not in tensors]
+    problems += [f"{key} has no place in it" for key in tensors if key not in shapes]
+    problems += [
+        f"{key} has the shape {list(tensor.shape)}, and the model needs {list(shapes[key])}"
+        for key, tensor in tensors.items()
+        if key in shapes and tensor.shape != shapes[key]
+    ]
+    if problems:
+        more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
+        raise AdapterError("\n  ".join([f"{source} does not fit this model.", *problems[:5], *more]))
+    return {allowed[key]: tensor for key, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    state, factors = model.state_dict(keep_vars=True), expert_factors(model)
+    for name, tensor in tensors.items():
+        state[name].copy_(factors[name].from_stock(tensor) if name in factors else tensor)

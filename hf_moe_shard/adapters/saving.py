@@ -1,0 +1,59 @@
+"""From a model's adapter to a folder."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+
+from ..files import staged
+from . import contract
+from .folder import SavedAdapter
+from .tuner import expert_factors
+
+
+def file_keys(model: PeftModel, adapter: str, embeddings: bool) -> dict[str, str]:
+    """For each key of an adapter's file, the name of its tensor in the model."""
+    names = {name: name for name in model.state_dict()}
+    return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
+
+
+def collect(model: PeftModel, adapter: str, embeddings: bool | str = "auto") -> SavedAdapter:
+    contract.check_frozen(model)
+    base = model.get_base_model()
+    if embeddings == "auto":
+        # New rows exist nowhere else.
+        embeddings = base.config.get_text_config().vocab_size != base.loaded_vocab_size
+    state, factors, tensors = model.state_dict(keep_vars=True), expert_factors(model), {}
+    for key, name in file_keys(model, adapter, bool(embeddings)).items():
+        value = state[name].detach()
+        value = factors[name].to_stock(value) if name in factors else value
+        tensors[key] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+    config = copy.copy(model.peft_config[adapter])
+    if config.task_type is None:
+        config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    return SavedAdapter(config, tensors, contract.describe(model, adapter))
+
+
+def save_adapters(
+    model: PeftModel,
+    save_directory: str | os.PathLike,
+    safe_serialization: bool = True,
+    selected_adapters: list[str] | None = None,
+    save_embedding_layers: bool | str = "auto",
+    is_main_process: bool = True,
+    path_initial_model_for_weight_conversion: str | None = None,
+    **unused: Any,
+) -> None:
+    """`PeftModel.save_pretrained`, for our models."""
+    if not safe_serialization or path_initial_model_for_weight_conversion:
+        raise ValueError("Adapters are saved as plain LoRA in safetensors only")
+    names = list(model.peft_config) if selected_adapters is None else selected_adapters
+    if unknown := set(names) - set(model.peft_config):
+        raise ValueError(f"There is no adapter named {sorted(unknown)}; the model has {list(model.peft_config)}")
+    adapters = {name: collect(model, name, save_embedding_layers) for name in names}
+    if is_main_process:
+        with staged(save_directory) as stage:
+            for name, adapter in adapters.items():
+                adapter.write(stage if name == "default" else stage / name)

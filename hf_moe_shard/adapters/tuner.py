@@ -1,0 +1,76 @@
+"""PEFT's LoRA tuner, for our models. It overrides private methods of `LoraModel`."""
+
+from typing import Any
+
+from peft import LoraConfig, LoraModel
+from peft.tuners.tuners_utils import BaseTunerLayer, _maybe_include_all_linear_layers
+from torch import Tensor, nn
+
+from .. import experts
+from ..models import MoeShardModel
+from ..models.layers import Router
+from . import layers
+from .config import ExpertLoraConfig, check_targets, resolved
+
+
+class ExpertLoraModel(LoraModel):
+    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        config = self.peft_config[adapter_name]
+        if isinstance(config, ExpertLoraConfig):
+            self.peft_config[adapter_name] = resolved(config, model)
+        elif config.target_modules == "all-linear" and not config.target_parameters:
+            raise ValueError("LoraConfig's 'all-linear' skips the experts of many families; use ExpertLoraConfig")
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+    def _prepare_model(self, peft_config: LoraConfig, model: nn.Module) -> None:
+        """Runs once PEFT has filled in and renamed the targets, and before it attaches any."""
+        check_targets(_maybe_include_all_linear_layers(peft_config, model), model)
+
+    @staticmethod
+    def _create_new_module(lora_config: LoraConfig, adapter_name: str, target: nn.Module, **kwargs: Any) -> nn.Module:
+        base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+        parameter = kwargs["parameter_name"]
+        if (isinstance(base, experts.Experts) and parameter) or (isinstance(base, Router) and parameter == "weight"):
+            return layers.ParamWrapper(target, adapter_name, config=lora_config, **kwargs)
+        if isinstance(base, experts.Linear) and not lora_config._custom_modules:
+            return layers.Linear(target, adapter_name, config=lora_config, **kwargs)
+        return LoraModel._create_new_module(lora_config, adapter_name, target, **kwargs)
+
+    def add_weighted_adapter(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("Use model.base_model.set_adapter([...]) to run several expert adapters together")
+
+
+class LoraDispatch(LoraModel):
+    """Stands where PEFT looks up its LoRA tuner. Any model but ours gets the stock one."""
+
+    def __new__(cls, model: nn.Module, config: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        ours = any(isinstance(module, MoeShardModel) for module in model.modules())
+        if not ours and isinstance(config[adapter_name] if isinstance(config, dict) else config, ExpertLoraConfig):
+            raise ValueError(
+                "ExpertLoraConfig needs a model loaded with "
+                "AutoModelForCausalLM.from_pretrained(repo, config=MoeShardConfig.from_pretrained(repo))"
+            )
+        return (ExpertLoraModel if ours else LoraModel)(model, config, adapter_name, *args, **kwargs)
+
+    @classmethod
+    def _get_adapter_state_dict(cls, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = super()._get_adapter_state_dict(model, *args, **kwargs)
+        for name, factor in expert_factors(model).items():
+            if isinstance(state.get(name), Tensor):
+                state[name] = factor.to_stock(state[name])
+        return state
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(cls, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        state = super()._remap_adapter_state_dict_for_load(model, *args, **kwargs)
+        for name, factor in expert_factors(model).items():
+            if name in state:
+                state[name] = factor.from_stock(state[name])[factor.owned.start : factor.owned.stop].contiguous()
+        return state
+
+
+def expert_factors(model: nn.Module) -> dict[str, layers.ExpertFactor]:
+    """By parameter name."""
+    return {
+        f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, layers.ExpertFactor)
+    }

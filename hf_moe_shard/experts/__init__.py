@@ -1,0 +1,8 @@
+"""Packed experts and dense layers, with their autograd."""
+
+from .grouped_linear import Lora
+from .linear import Linear
+from .routed import Experts
+from .storage import Stored
+
+__all__ = ["Experts", "Linear", "Lora", "Stored"]

@@ -1,0 +1,149 @@
+"""The one primitive, with its gradients: rows sorted by expert, times that expert's weight, plus its low-rank update."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import Float, Format, Shape, Weight, float_weight
+from ..kernels import LowRank, Routing, backend_for
+
+
+class Lora(NamedTuple):
+    a: Tensor
+    """`[E, r, K]`; a dense layer leaves out E."""
+    b: Tensor
+    """`[E, N, r]`"""
+    scale: float
+    dropout: float = 0.0
+
+
+class Grouping(NamedTuple):
+    """How a product's rows relate to its input and output. The default is a dense layer."""
+
+    routing: Routing | None = None
+    gather: bool = False
+    """The input has a row per token."""
+    combine: bool = False
+    """The output has a row per token: the sum over its experts."""
+
+    @property
+    def offsets(self) -> Tensor | None:
+        return self.routing.offsets if self.routing else None
+
+    @property
+    def input_rows(self) -> Tensor | None:
+        return self.routing.tokens if self.routing and self.gather else None
+
+    def reversed(self) -> "Grouping":
+        return Grouping(self.routing, self.combine, self.gather)
+
+    def to_rows(self, x: Tensor, weight: Weight, **options: Any) -> Tensor:
+        return backend_for(x.device).matmul(x, weight, self.offsets, gather=self.input_rows, **options)
+
+    def finish(self, rows: Tensor) -> Tensor:
+        return backend_for(rows.device).combine(rows, self.routing.rows) if self.routing and self.combine else rows
+
+
+DENSE = Grouping()
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def grouped_linear(
+    x: Tensor, weight: Weight, grouping: Grouping = DENSE, bias: Tensor | None = None, adapters: Sequence[Lora] = ()
+) -> Tensor:
+    """Pass parameters themselves, not views: an engine frees and refills a parameter between forward and backward."""
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(compute_dtype(x))
+        with torch.autocast(x.device.type, enabled=False):
+            return grouped_linear(x, weight, grouping, bias, adapters)
+
+    a, b, scale, dropout = adapters[0] if adapters else (None, None, 0.0, 0.0)
+    dropped = F.dropout(x, dropout) if dropout else None
+    if torch.is_grad_enabled():
+        out = _GroupedLinear.apply(x, dropped, weight.data, bias, a, b, scale, weight.format, weight.shape, grouping)
+    else:
+        out = _product(x, dropped, weight, bias, a, b, scale, grouping)[0]
+    for extra in adapters[1:]:
+        dropped = F.dropout(x, extra.dropout).float()
+        reduced = grouped_linear(dropped, float_weight(extra.a), grouping._replace(combine=False)) * extra.scale
+        out = (out + grouped_linear(reduced, float_weight(extra.b), grouping._replace(gather=False))).to(out.dtype)
+    return out
+
+
+def _product(
+    x: Tensor,
+    dropped: Tensor | None,
+    weight: Weight,
+    bias: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    scale: float,
+    grouping: Grouping,
+) -> tuple[Tensor, Tensor | None]:
+    reduced = update = None
+    if a is not None and b is not None:
+        reduced = grouping.to_rows(x if dropped is None else dropped, float_weight(a), out_dtype=torch.float32) * scale
+        update = LowRank(reduced, b)
+    return grouping.finish(grouping.to_rows(x, weight, low_rank=update, bias=bias)), reduced
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        data: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        scale: float,
+        format: Format,
+        shape: Shape,
+        grouping: Grouping,
+    ) -> Tensor:
+        out, reduced = _product(x, dropped, Weight(format, data, shape), bias, a, b, scale, grouping)
+        needs_x = data.requires_grad or (a is not None and dropped is None)
+        ctx.save_for_backward(x if needs_x else None, dropped, data, bias, a, b, reduced)
+        ctx.settings = scale, format, shape, grouping
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, dropped, data, bias, a, b, reduced = ctx.saved_tensors
+        scale, format, shape, grouping = ctx.settings
+        wants_x, wants_dropped, wants_data, wants_bias, wants_a, wants_b = ctx.needs_input_grad[:6]
+        grad_x = grad_dropped = grad_data = grad_bias = grad_a = grad_b = update = None
+        grad, back = grad.contiguous(), grouping.reversed()
+        grad_rows, x_rows = back.input_rows, grouping.input_rows
+
+        def outer(like: Tensor, left: Tensor, left_rows: Tensor | None, right: Tensor, rows: Tensor | None) -> Tensor:
+            sums = backend_for(grad.device).outer(left, right, back.offsets, gather_left=left_rows, gather_right=rows)
+            return sums.view(like.shape).to(like.dtype)
+
+        if a is not None:
+            grad_reduced = back.to_rows(grad, float_weight(b), transpose=True, out_dtype=torch.float32) * scale
+            if wants_a:
+                grad_a = outer(a, grad_reduced, None, x if dropped is None else dropped, x_rows)
+            if wants_b:
+                grad_b = outer(b, grad, grad_rows, reduced, None)
+            if dropped is None:
+                update = LowRank(grad_reduced, a)
+            elif wants_dropped:
+                rows = back._replace(gather=False).to_rows(grad_reduced, float_weight(a), transpose=True)
+                grad_dropped = back.finish(rows).to(dropped.dtype)
+        if wants_x:
+            grad_x = back.finish(back.to_rows(grad, Weight(format, data, shape), transpose=True, low_rank=update))
+        if wants_data:
+            sides = (x, x_rows, grad, grad_rows) if format == Float(transposed=True) else (grad, grad_rows, x, x_rows)
+            grad_data = outer(data, *sides)
+        if wants_bias:
+            grad_bias = outer(bias, grad, grad_rows, grad.new_ones(len(grad), 1), grad_rows)
+        return grad_x, grad_dropped, grad_data, grad_bias, grad_a, grad_b, None, None, None, None

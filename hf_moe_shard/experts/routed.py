@@ -1,0 +1,105 @@
+"""The routed experts of one layer: sort, compute, combine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..formats import Float, Shape
+from ..kernels import Routing, backend_for
+from .derived import adopt
+from .grouped_linear import Grouping, Lora, compute_dtype, grouped_linear
+from .rowwise import Combine, RowWeights, SwiGLU
+from .storage import Stored
+
+Adapters = Mapping[str, Sequence[Lora]]
+"""The active adapters of each matrix, by parameter name."""
+
+_NO_ADAPTERS: Adapters = {}
+
+
+class Experts(Stored):
+    """Stands in front of any class that uses Transformers' experts interface, whose attributes these are."""
+
+    has_gate: bool
+    has_bias: bool
+    has_post_expert_norm: bool
+    is_transposed: bool
+    is_concatenated: bool
+    act_fn: Callable[[Tensor], Tensor]
+    _apply_gate: Any
+    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
+
+    total_experts: int
+    owned: range
+    """The experts that this rank holds."""
+    exchange: Callable[..., Tensor] | None = None
+    """Takes tokens to the ranks that own their experts: `exchange(compute, tokens, choices, weights)`."""
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return hasattr(type(module), "_apply_gate") and hasattr(module, "has_gate")
+
+    @classmethod
+    def adopt(cls, module: nn.Module) -> "Experts":
+        experts = adopt(module, cls)
+        experts.layouts = {}
+        for name in (experts.first_matrix, "down_proj"):
+            count, *sides = getattr(module, name).shape
+            shape = Shape(count, *(reversed(sides) if experts.is_transposed else sides))
+            experts.layouts[name] = Float(experts.is_transposed), shape
+        experts.total_experts, experts.owned = count, range(count)
+        return experts
+
+    @property
+    def first_matrix(self) -> str:
+        return "gate_up_proj" if self.has_gate else "up_proj"
+
+    @property
+    def is_swiglu(self) -> bool:
+        plain_gate = self.has_gate and self.is_concatenated and self._apply_gate.__name__ == "_default_apply_gate"
+        return plain_gate and type(self.act_fn).__name__ in ("SiLU", "SiLUActivation")
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters = _NO_ADAPTERS
+    ) -> Tensor:
+        tokens = hidden_states.to(compute_dtype(hidden_states))
+        if self.exchange is None:
+            out = self.compute(tokens, top_k_index, top_k_weights, adapters=adapters)
+        else:
+            out = self.exchange(partial(self.compute, adapters=adapters), tokens, top_k_index, top_k_weights)
+        return out.to(hidden_states.dtype)
+
+    def compute(
+        self, tokens: Tensor, choices: Tensor, weights: Tensor, rows: int | None = None, *, adapters: Adapters
+    ) -> Tensor:
+        """`choices` count from this rank's first expert. `rows`, if known, is how many of them are this rank's."""
+        routing = backend_for(tokens.device).route(choices, len(self.owned))
+        if rows is not None:
+            routing = routing.first(rows)
+        row_weights = RowWeights.apply(weights, routing)
+
+        def project(name: str, x: Tensor, **grouping: bool) -> Tensor:
+            bias = getattr(self, f"{name}_bias") if self.has_bias else None
+            return grouped_linear(x, self.stored(name), Grouping(routing, **grouping), bias, adapters.get(name, ()))
+
+        hidden = project(self.first_matrix, tokens, gather=True)
+        if not (self.has_bias or self.has_post_expert_norm):
+            # Weighting before a linear map is the same, and spares keeping its wide output for the router's gradient.
+            return project("down_proj", self._activate(hidden, row_weights), combine=True)
+        out = project("down_proj", self._activate(hidden, torch.ones_like(row_weights)))
+        return self._weigh_and_combine(out, choices, row_weights, routing)
+
+    def _activate(self, hidden: Tensor, row_weights: Tensor) -> Tensor:
+        if self.is_swiglu:
+            return SwiGLU.apply(hidden, row_weights)
+        activated = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
+        return (activated * row_weights[:, None]).to(hidden.dtype)
+
+    def _weigh_and_combine(self, out: Tensor, choices: Tensor, row_weights: Tensor, routing: Routing) -> Tensor:
+        if self.has_post_expert_norm:
+            experts = choices.reshape(-1)[routing.slots].clamp(0, len(self.owned) - 1)
+            out = self._apply_post_expert_norm(out, experts)
+        return Combine.apply((out * row_weights[:, None]).to(out.dtype), routing)

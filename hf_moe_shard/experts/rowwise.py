@@ -1,0 +1,66 @@
+"""Gradients for the ops that work a row at a time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..kernels import Routing, backend_for
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, row_weights: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, row_weights)
+        return backend_for(gate_up.device).swiglu(gate_up, row_weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return backend_for(grad.device).swiglu_backward(grad, *ctx.saved_tensors)
+
+
+class Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, routing: Routing) -> Tensor:
+        ctx.tokens = routing.tokens
+        return backend_for(values.device).combine(values, routing.rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.index_select(0, ctx.tokens), None
+
+
+class RowWeights(torch.autograd.Function):
+    """The router's `[T, C]` weights in row order, as fp32. Its gradient is a gather too, with no atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, routing: Routing) -> Tensor:
+        ctx.rows, ctx.dtype = routing.rows, weights.dtype
+        return weights.reshape(-1).index_select(0, routing.slots).float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        rows = ctx.rows
+        if len(grad) < rows.numel():
+            grad, rows = F.pad(grad, (0, 1)), rows.clamp(max=len(grad))
+        return grad.index_select(0, rows.view(-1)).view(rows.shape).to(ctx.dtype), None
+
+
+class FrozenRMSNorm(torch.autograd.Function):
+    """Keeps only its input, where the stock norm keeps two fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.epsilon = epsilon
+        return backend_for(x.device).rms_norm(x.reshape(-1, x.shape[-1]), weight, epsilon).view(x.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, weight = ctx.saved_tensors
+        rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, x.shape[-1])
+        return backend_for(x.device).rms_norm(rows, weight, ctx.epsilon, grad).view(x.shape), None, None

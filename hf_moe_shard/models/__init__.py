@@ -1,0 +1,10 @@
+"""The config, the model classes behind the Auto classes, checkpoint readers and the loss."""
+
+from .causal_lm import CausalLM
+from .config import MoeShardConfig
+from .model import MoeShardModel
+from .registry import MIXINS
+
+MIXINS.update(AutoModel=MoeShardModel, AutoModelForCausalLM=CausalLM)
+
+__all__ = ["MoeShardConfig", "MoeShardModel"]

@@ -1,0 +1,143 @@
+"""The causal language model: the family's own forward, with our loss."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
+from .loss import Head, Objective, Tap, fit_transform
+from .model import MoeShardModel
+
+
+@dataclass
+class CausalLMOutput(MoeCausalLMOutputWithPast):
+    loss_sum: Tensor | None = None
+    """The cross-entropy summed over labelled tokens, with no auxiliary loss."""
+    num_tokens: Tensor | None = None
+    """How many tokens that sum is over."""
+    make_logits: Callable[[], Tensor] | None = None
+
+    def __getattribute__(self, name: str) -> Any:
+        """Logits that the loss skipped are computed when first asked for."""
+        if name == "logits" and vars(self).get("logits") is None and vars(self).get("make_logits"):
+            vars(self)["logits"] = self.make_logits()  # type: ignore[misc]
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.logits if key == "logits" else super().__getitem__(key)
+
+
+class CausalLM(MoeShardModel):
+    trains_new_head = False
+
+    @classmethod
+    def derived_attributes(cls, stock: Any) -> dict[str, Any]:
+        positions = list(inspect.signature(stock.forward).parameters)[1:]
+
+        # Trainer and generate read the family's own signature to learn what it takes.
+        @wraps(stock.forward)
+        def forward(self: CausalLM, *args: Any, **kwargs: Any) -> Any:
+            return self._forward(**dict(zip(positions, args, strict=False)), **kwargs)
+
+        return super().derived_attributes(stock) | {"forward": forward}
+
+    def _forward(
+        self,
+        labels: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        skip_logits: bool | None = None,
+        **inputs: Any,
+    ) -> Any:
+        stock_forward = self.stock_class.forward  # type: ignore[attr-defined]
+        if labels is None and shift_labels is None:
+            return stock_forward(self, **inputs)
+        if hasattr(self, "_loss_function"):
+            given = {"shift_labels": shift_labels, "num_items_in_batch": num_items_in_batch}
+            return stock_forward(self, labels=labels, **{k: v for k, v in given.items() if v is not None}, **inputs)
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+
+        return_dict = inputs.pop("return_dict", None)
+        as_tuple = not (self.config.return_dict if return_dict is None else return_dict)
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels  # type: ignore[index]
+        targets = self._checked_targets(targets, ignore_index)
+        head = self.get_output_embeddings()
+        skip = (self.training if skip_logits is None else skip_logits) and not as_tuple
+        tap = Tap()
+        with _task(head, tap if skip and getattr(head, "can_chunk", False) else None):
+            outputs = stock_forward(self, return_dict=True, **inputs)
+
+        result = CausalLMOutput(**{field.name: outputs.get(field.name) for field in fields(MoeCausalLMOutputWithPast)})
+        if tap.hidden is None:
+            logits = outputs.logits.float().flatten(0, -2)
+            flat = targets.flatten().to(logits.device)
+            loss_sum = F.cross_entropy(logits, flat, reduction="sum", label_smoothing=label_smoothing)
+            extra = {"logits": outputs.logits}
+        else:
+            loss_sum, extra = self._chunked(head, tap.hidden, outputs.logits, targets, label_smoothing)
+
+        count = (targets >= 0).sum().to(loss_sum.device)
+        total = count if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(count.device)
+        total = torch.where(total > 0, total, 1)
+        loss = loss_sum / total
+        if isinstance(result.aux_loss, Tensor):
+            # Weighted by this batch's share of the step's tokens, it is the same for any accumulation or world size.
+            loss = loss + self._aux_loss_weight * result.aux_loss.to(loss.device) * (count / total)
+        result = CausalLMOutput(**{**result, "loss": loss, **extra})
+        if as_tuple:
+            return result.to_tuple()
+        result.loss_sum, result.num_tokens = loss_sum, count
+        return result
+
+    def _chunked(
+        self, head: nn.Module, hidden: Tensor, probed: Tensor, targets: Tensor, smoothing: float
+    ) -> tuple[Tensor, dict[str, Any]]:
+        transform = fit_transform(probed)
+        if transform is None:
+            raise NotImplementedError(
+                f"head: {type(self).__name__} does more to its logits than scale and cap them; pass skip_logits=False"
+            )
+        if targets.numel() != hidden[..., 0].numel():
+            raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(hidden.shape[:-1])} positions")
+        with _task(head, Objective(targets, transform, smoothing)):
+            loss_sum = head(hidden)
+        # DataParallel can gather tensors only.
+        later = None if getattr(self, "_is_replica", False) else lambda: transform(head(hidden))
+        return loss_sum, {"logits": None, "make_logits": later}
+
+    def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:
+        ignored = targets == ignore_index
+        vocabulary = self.config.get_text_config().vocab_size
+        valid = (ignored | (targets >= 0) & (targets < vocabulary)).all()
+        message = f"head: labels must be {ignore_index} or token ids below {vocabulary}"
+        if not targets.is_cpu:
+            torch._assert_async(valid, message)
+        elif not valid:
+            raise ValueError(message)
+        return targets.long().masked_fill(ignored, -100)
+
+    @property
+    def _aux_loss_weight(self) -> float:
+        return vars(self).get("router_aux_loss_coef", getattr(self.config.get_text_config(), "router_aux_loss_coef", 0))
+
+
+@contextmanager
+def _task(head: nn.Module, task: Tap | Objective | None) -> Iterator[None]:
+    inner = [module for module in head.modules() if isinstance(module, Head)]
+    for module in inner:
+        module.task = task
+    try:
+        yield
+    finally:
+        for module in inner:
+            module.task = None

@@ -1,0 +1,46 @@
+"""Our own packed checkpoints: safetensors under the model's names, described in `quantization_config`."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from ...experts import Stored
+from ...formats import PackedFormat, format_from_dict
+from .entries import CheckpointError, Entry
+
+METHOD = "moe_shard"
+VERSION = 1
+
+
+def describe(model: nn.Module, base_id: str, base_revision: str | None) -> dict[str, Any] | None:
+    """The `quantization_config` to save, or None if nothing is packed."""
+    groups = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, (format, shape) in module.layouts.items() if isinstance(module, Stored) else ():
+            if isinstance(format, PackedFormat):
+                groups[format, shape[3 - module.rank :]].append(f"{prefix}.{name}")
+    weights = [{"format": f.to_dict(), "shape": list(shape), "names": names} for (f, shape), names in groups.items()]
+    described = {"quant_method": METHOD, "version": VERSION, "base_id": base_id, "base_revision": base_revision}
+    return described | {"weights": weights} if weights else None
+
+
+def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str, Entry]:
+    if described.get("version") != VERSION:
+        raise CheckpointError(
+            f"load: this packed model has format version {described.get('version')}, and this release of hf_moe_shard "
+            f"reads version {VERSION}: upgrade it"
+        )
+    entries = dict(entries)
+    for group in described["weights"]:
+        format: Any = format_from_dict(group["format"])
+        for name in entries.keys() & set(group["names"]):
+            stored, entry = entries[name], entries[name]._replace(shape=tuple(group["shape"]), format=format)
+            size = (*entry.shape[:-2], format.expert_bytes(entry.matrix_shape))
+            if (stored.dtype, stored.shape) != ("U8", size):
+                raise CheckpointError(
+                    f"load: {name} is {stored.dtype} {stored.shape}, but {json.dumps(group['format'])} needs U8 {size}"
+                )
+            entries[name] = entry
+    return entries

@@ -1,0 +1,128 @@
+"""`MoeShardConfig`: a family's own config, plus how to store and place its weights."""
+
+import copy
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from ..experts.derived import Mixin, adopt
+from ..formats import NF4, Float, Format
+from .registry import register
+
+_HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `MoeShardConfig.from_pretrained`. Each is also an attribute of the config."""
+
+    expert_format: str = "auto"
+    dense_format: str = "auto"
+    nf4_block_size: int | None = None
+    nf4_double_quant: bool | None = None
+    expert_parallel_size: int = 1
+    base_id: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("expert_format", "dense_format"):
+            if getattr(self, name) not in ("auto", "float", "nf4"):
+                raise ValueError(f"{name} must be 'auto', 'float' or 'nf4', not {getattr(self, name)!r}")
+        if self.nf4_options and "nf4" not in (self.expert_format, self.dense_format):
+            raise ValueError("nf4_block_size and nf4_double_quant need expert_format='nf4' or dense_format='nf4'")
+        NF4(**self.nf4_options)
+        if type(self.expert_parallel_size) is not int or self.expert_parallel_size < 1:
+            raise ValueError(f"expert_parallel_size must be a positive integer, not {self.expert_parallel_size!r}")
+        if self.base_id is not None and not self.base_id.strip():
+            raise ValueError("base_id must not be empty")
+
+    @property
+    def nf4_options(self) -> dict[str, Any]:
+        given = {"block_size": self.nf4_block_size, "double_quant": self.nf4_double_quant}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def format_for(self, choice: str, stored: Format) -> Format:
+        """The format to hold a matrix in, given the checkpoint's."""
+        if choice == "auto":
+            return stored
+        if choice == "float":
+            return stored if isinstance(stored, Float) else Float()
+        if isinstance(stored, Float):
+            return NF4(**self.nf4_options)
+        if isinstance(stored, NF4) and self.nf4_options.items() <= stored.to_dict().items():
+            return stored
+        raise ValueError(f"it is stored as {stored}, and quantizing twice loses accuracy: leave the format at 'auto'")
+
+
+OPTION_NAMES = [field.name for field in fields(Options)]
+
+
+class MoeShardConfig(Mixin):
+    """Pass one as `config=` to an Auto class. The result is an instance of the family's own config class too."""
+
+    base_revision: str | None = None
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
+        """Takes the keywords of `Options`, and those of `AutoConfig.from_pretrained`."""
+        options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
+        wants_unused = kwargs.pop("return_unused_kwargs", False)
+        if kwargs.pop("trust_remote_code", False):
+            raise ValueError("hf_moe_shard runs Transformers' own model classes only: leave out trust_remote_code")
+        stock, unused = AutoConfig.from_pretrained(
+            pretrained_model_name_or_path, return_unused_kwargs=True, trust_remote_code=False, **kwargs
+        )
+        unknown = sorted(unused.keys() & kwargs.keys() - _HUB_ARGUMENTS)
+        if unknown and not wants_unused:
+            raise TypeError(f"Unknown option {', '.join(unknown)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
+        config = cls.from_config(stock, **asdict(options))
+        config.base_revision = kwargs.get("revision")
+        return (config, unused) if wants_unused else config
+
+    @classmethod
+    def from_config(cls, stock: PreTrainedConfig, **options: Any) -> Any:
+        """The same, from a config object, which is left as it is."""
+        return cls.adopt(copy.deepcopy(stock), Options(**options))
+
+    @staticmethod
+    def adopt(stock: PreTrainedConfig, options: Options) -> Any:
+        config = adopt(stock, MoeShardConfig)
+        vars(config).update(asdict(options))
+        register(config)
+        return config
+
+    @classmethod
+    def derived_name(cls, stock: type) -> str:
+        # Under the stock name, an Auto class that we do not serve would quietly build a stock model.
+        return f"MoeShard{stock.__name__}"
+
+    @classmethod
+    def derived_attributes(cls, stock: Any) -> dict[str, Any]:
+        ignored = [*getattr(stock, "keys_to_ignore_at_inference", ["cache"]), "loss_sum", "num_tokens"]
+        return {"keys_to_ignore_at_inference": ignored, "__init__": stock.__init__}
+
+    @property
+    def shard_options(self) -> Options:
+        return Options(**{name: getattr(self, name) for name in OPTION_NAMES if hasattr(self, name)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Options say how to load, not what was saved, so a saved config is a stock one."""
+        saved = super().to_dict()  # type: ignore[misc]
+        return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision")}
+
+
+def default_base_id(name_or_path: str) -> str:
+    """A Hub id as given, and a local path's last part."""
+    path = Path(name_or_path)
+    if not name_or_path or not path.exists():
+        return name_or_path
+    path = Path(os.path.abspath(path))
+    if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
+        return "/".join(path.parent.parent.name.split("--")[1:])
+    return path.name

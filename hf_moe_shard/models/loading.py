@@ -1,0 +1,144 @@
+"""Filling a model from a checkpoint: check everything first, then read and pack a few experts at a time."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.loading_report import LoadStateDictInfo
+from transformers.utils.logging import tqdm
+
+from ..experts import Experts, Stored
+from ..formats import Float, Format, PackedFormat, Weight
+from ..kernels import backend_for
+from .checkpoints import CheckpointError, Entry
+from .config import Options
+from .structure import body_linears, experts_of
+
+PIECE_VALUES = 1 << 22
+"""Whole experts are read and packed in pieces of about this many values."""
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+logger = logging.getLogger(__name__)
+
+
+def stored_matrices(model: nn.Module) -> Iterator[tuple[str, Stored, str]]:
+    for prefix, module in model.named_modules():
+        for attribute in module.layouts if isinstance(module, Stored) else ():
+            yield f"{prefix}.{attribute}", module, attribute  # type: ignore[misc]
+
+
+def choose_formats(model: nn.Module, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
+    """The matrices to hold packed. Raises if one cannot be."""
+    if not experts_of(model):
+        raise ValueError("load: this config describes a dense model, with no layer of routed experts")
+    body, chosen = {f"{name}.weight" for name in body_linears(model)}, {}
+    for name, module, attribute in stored_matrices(model):
+        choice = options.expert_format if isinstance(module, Experts) else options.dense_format
+        if choice == "nf4" and not isinstance(module, Experts) and name not in body:
+            choice = "auto"
+        try:
+            format = options.format_for(choice, (name in entries and entries[name].format) or Float())
+            if isinstance(format, PackedFormat):
+                format.expert_bytes(module.layouts[attribute][1])
+                chosen[name] = format
+        except ValueError as error:
+            raise ValueError(f"load: {name} cannot be held as {choice}: {error}") from None
+    return chosen
+
+
+def check_entries(model: Any, entries: Mapping[str, Entry], new_head: bool) -> LoadStateDictInfo:
+    """Refuse a checkpoint that does not fit. With `new_head`, tensors outside the backbone may differ."""
+    expected = model.state_dict()
+    report = LoadStateDictInfo(
+        missing_keys=expected.keys() - entries.keys(),
+        unexpected_keys=entries.keys() - expected.keys(),
+        mismatched_keys=set(),
+        conversion_errors={},
+        error_msgs=[],
+        skipped_pp_keys=set(),
+    )
+    left_out = set(report.missing_keys)
+    model._adjust_missing_and_unexpected_keys(report)
+    tied = {name for pair in model.all_tied_weights_keys.items() if entries.keys() & set(pair) for name in pair}
+    missing, surplus = report.missing_keys - tied, report.unexpected_keys
+    if new_head:
+        missing = {name for name in missing if model.base_model is model or name.startswith(model.base_model_prefix)}
+        surplus = {name for name in surplus if not name.startswith(("lm_head.", "score."))}
+    misshapen = []
+    for name in entries.keys() & expected.keys():
+        entry, wanted = entries[name], expected[name]
+        shape = tuple(wanted.shape)
+        if entry.format is not None and getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
+            shape = (shape[0], shape[2], shape[1])
+        if entry.shape != shape:
+            misshapen.append(f"{name} is {entry.shape}, not {shape}")
+        elif entry.format is None and wanted.is_floating_point() and entry.dtype not in _FLOAT_TYPES:
+            misshapen.append(f"{name} is {entry.dtype}, and the config does not say how to decode that")
+    problems = {"missing": missing, "surplus": surplus, "misshapen": misshapen}
+    listed = [f"{len(names)} {kind}: {'; '.join(sorted(names)[:6])}" for kind, names in problems.items() if names]
+    if listed:
+        raise CheckpointError("load: the checkpoint's tensors do not match the model.\n" + "\n".join(listed))
+    report.missing_keys, report.unexpected_keys = left_out, set()
+    return report
+
+
+def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any) -> Tensor:
+    """The module's share of one matrix, in the module's format."""
+    (format, shape), like = module.layouts[attribute], getattr(module, attribute)
+    if not isinstance(module, Experts):
+        return _convert(entry, entry.read(slice(None))[None].to(device), module, attribute)[0].to(like.dtype)
+    out = torch.empty_like(like, device=device)
+    step, first = max(1, PIECE_VALUES // (shape.outputs * shape.inputs)), module.owned.start
+    for start in range(0, shape.experts, step):
+        part = slice(first + start, first + min(start + step, shape.experts))
+        out[start : start + step] = _convert(entry, entry.read(part).to(device), module, attribute)
+    return out
+
+
+def _convert(entry: Entry, piece: Tensor, module: Stored, attribute: str) -> Tensor:
+    format, shape = module.layouts[attribute]
+    stored: Format = entry.format or Float(getattr(module, "is_transposed", False))
+    if stored == format:
+        return piece
+    values = Weight(stored, piece, shape._replace(experts=len(piece))).decode(
+        piece.dtype if entry.format is None else torch.float32
+    )
+    if isinstance(format, PackedFormat):
+        return backend_for(piece.device).pack(format, values)
+    return values.mT if format == Float(transposed=True) else values
+
+
+def fill(
+    model: Any, entries: Mapping[str, Entry], placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]]
+) -> None:
+    """`placement(name, dtype)` gives a tensor's device and dtype."""
+    names = [name for name in model.state_dict() if name in entries]
+    for name in tqdm(names, desc="Loading weights"):
+        prefix, _, attribute = name.rpartition(".")
+        module = model.get_submodule(prefix)
+        empty = getattr(module, attribute)
+        device, dtype = placement(name, empty.dtype)
+        if isinstance(module, Stored) and attribute in module.layouts:
+            value: Any = read_matrix(entries[name], module, attribute, device).to(dtype)
+        else:
+            value = entries[name].whole().to(device, dtype)
+        if isinstance(empty, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=empty.requires_grad)
+        value._is_hf_initialized = True
+        setattr(module, attribute, value)
+
+
+def report_packing(model: Any) -> None:
+    sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+    for _, module, attribute in stored_matrices(model):
+        format, shape = module.layouts[attribute]
+        if isinstance(format, PackedFormat):
+            kind = f"{'expert' if isinstance(module, Experts) else 'dense'} weights as {format.name}"
+            amounts = 1, shape.experts * format.expert_bytes(shape), 2 * shape.experts * shape.outputs * shape.inputs
+            sizes[kind] = [old + new for old, new in zip(sizes[kind], amounts, strict=True)]
+    parts = [f"{n} {kind}, {size / 1e6:,.1f} MB ({size / bf16:.2f} of bf16)" for kind, (n, size, bf16) in sizes.items()]
+    logger.info(f"Holding {'; '.join(parts) or 'all weights as floats'}. Kernels: {backend_for(model.device).name}.")

@@ -1,0 +1,103 @@
+"""Tiny seeded checkpoints, written by stock Transformers, and the two ways to load them."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_moe_shard import ExpertLoraConfig, MoeShardConfig
+
+VOCABULARY, EXPERTS = 131, 6
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.1,
+    "router_aux_loss_coef": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": 64, "head_dim": 16, "norm_topk_prob": True},
+    "granitemoe": {"num_local_experts": EXPERTS, "logits_scaling": 3.0, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": EXPERTS},
+    "olmoe": {"num_experts": EXPERTS},
+}
+_OTHERS = {
+    "qwen2_moe": {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    },
+    "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 16, "sliding_window": 8},
+}
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERT_MATRICES = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def tiny_config(family, **changes):
+    return AutoConfig.for_model(family, **_COMMON | (FAMILIES | _OTHERS)[family] | changes)
+
+
+def write_checkpoint(folder, family, **changes):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+        for name, parameter in model.named_parameters():
+            if "norm" in name or "bias" in name:
+                parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def load(path, dtype=torch.float32, auto=AutoModelForCausalLM, **options):
+    return auto.from_pretrained(path, config=MoeShardConfig.from_pretrained(path, **options), dtype=dtype)
+
+
+def load_stock(path, like=None, dtype=torch.float32, **options):
+    """`like` is a model of ours whose packed weights the stock one should take, decoded."""
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, experts_implementation="eager", **options)
+    for prefix, module in like.named_modules() if like else ():
+        for name in getattr(module, "layouts", ()):
+            stock = model.get_parameter(f"{prefix}.{name}")
+            values = module.stored(name).decode()
+            stock.data.copy_(values.mT if getattr(module, "is_transposed", False) else values.view(stock.shape))
+    return model
+
+
+def adapt(model, **options):
+    """Attach an adapter with non-zero B, and a rank unlike the number of experts."""
+    model = get_peft_model(model, ExpertLoraConfig(**{"r": 4, "lora_alpha": 8} | options))
+    return randomize(model)
+
+
+def adapt_stock(model, **options):
+    targets = {"target_modules": ATTENTION, "target_parameters": EXPERT_MATRICES}
+    return randomize(get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8} | targets | options)))
+
+
+def randomize(model):
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    return model
+
+
+def batch(rows=3, length=11, seed=0):
+    """Right-padded, with a prompt left out of the loss."""
+    ids = torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(length) < length - 2 * torch.arange(rows)[:, None] % length).long()
+    labels = ids.masked_fill(mask == 0, -100)
+    labels[0, :3] = -100
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(batch()["input_ids"]).logits
