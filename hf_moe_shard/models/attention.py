@@ -1,4 +1,4 @@
-"""Transformers' SDPA attention, with a quicker and leaner path for 16-bit training on a CPU."""
+"""Transformers' SDPA attention, on our kernel where a CPU runs it."""
 
 from typing import Any
 
@@ -8,19 +8,56 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ..experts.grouped_linear import compute_dtype
+from ..kernels import backend_for
+
 NAME = "moe_shard_sdpa"
+_FEW_QUERIES = 8
 
 
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if not query.is_cpu or query.shape[2] == 1:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    if attention_mask is not None and attention_mask.is_floating_point():
-        attention_mask = attention_mask.float()
-    with torch.autocast("cpu", enabled=False):
-        out = sdpa_attention_forward(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)[0]
-    return out.to(value.dtype), None
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    special = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
+    plain = not special and scale > 0 and value.shape[-1] == query.shape[-1]
+    if plain and backend_for(query.device).name == "numba" and query.shape[2] > _FEW_QUERIES:
+        causal = kwargs.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        visible = _visible_keys(attention_mask, query.shape[2], key.shape[2], causal)
+        if visible is not None:
+            heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
+            return _Attention.apply(*heads, visible.expand(len(query), -1, -1).contiguous(), scale), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | None:
+    """Each query's first key and the one past its last, `[batch, queries, 2]`; None if some query's have gaps."""
+    if mask is None:
+        ends = torch.arange(1, queries + 1).clamp(max=keys) if causal else torch.full((queries,), keys)
+        return torch.stack([torch.zeros_like(ends), ends], dim=-1)[None].int()
+    if mask.dtype != torch.bool or mask.shape[1:] != (1, queries, keys):
+        return None
+    # Every layer is given the same mask.
+    if getattr(mask, "visible_keys", (None,))[0] != (version := 0 if mask.is_inference() else mask._version):
+        seen = mask[:, 0]
+        starts = seen.to(torch.uint8).argmax(-1)
+        runs = (seen[..., 1:] > seen[..., :-1]).sum(-1) + seen[..., 0]
+        mask.visible_keys = version, None if runs.max() > 1 else torch.stack([starts, starts + seen.sum(-1)], -1).int()
+    return mask.visible_keys[1]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(query, key, value, visible)
+        ctx.scale = scale
+        return backend_for(query.device).attention(query, key, value, visible, scale)  # type: ignore[attr-defined]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *backend_for(grad.device).attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None  # type: ignore[attr-defined]
 
 
 AttentionInterface.register(NAME, attend)

@@ -20,7 +20,7 @@ from .structure import body_linears, experts_of
 PIECE_VALUES = 1 << 22
 """Whole experts are read and packed in pieces of about this many values."""
 
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 logger = logging.getLogger(__name__)
 

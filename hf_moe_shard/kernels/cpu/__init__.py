@@ -1,5 +1,8 @@
 """The CPU backend: checks tensors, and hands their addresses to Numba kernels."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,15 +10,17 @@ from ...formats import NF4, Float, PackedFormat, Weight, float_weight
 from ...formats.nf4 import LEVELS, midpoints
 from ..reference import Backend, LogitTransform, LowRank, Routing
 from . import rowwise
+from .attention import Heads, Sizes, attention, scratch_floats
 from .decoders import stored
 from .matmul import FEW_ROWS, Product, grouped_matmul
 from .outer import grouped_outer
 from .packing import nearest_nibbles
 from .panels import MAX_COLUMNS, MAX_DEPTH, narrow_rows, narrow_run_bytes
-from .rows import ABSENT, matrix, pointer
+from .rows import ABSENT, Matrix, matrix, pointer
 from .target import AVX2, KINDS
 
 _NO_PRODUCT = Product(ABSENT, (0, 0, 0, 0), False, 0, MAX_DEPTH)
+_HUGE_BYTES = 4 << 20
 _NF4_BOUNDS = midpoints(LEVELS)
 
 
@@ -61,13 +66,13 @@ class NumbaBackend(Backend):
         if x.shape[1] != depth:
             raise ValueError(f"Rows of width {x.shape[1]} cannot multiply a weight that takes {depth}")
         rows = x.shape[0] if gather is None else gather.shape[0]
-        out = x.new_empty((rows, columns), dtype=out_dtype)
+        out = _empty(x, rows, columns, out_dtype)
 
         along_depth = transpose != (isinstance(weight.format, Float) and weight.format.transposed)
         main = Product(matrix(x, gather), described, along_depth, depth, _depth_block(along_depth))
         if AVX2 and out.dtype != torch.float32 and x.shape[0] > FEW_ROWS:
             run_bytes = narrow_run_bytes(main.depth_block)
-            runs = x.new_empty((-(-depth // main.depth_block), x.shape[0], run_bytes), dtype=torch.uint8)
+            runs = _empty(x, -(-depth // main.depth_block) * x.shape[0], run_bytes, torch.uint8)
             narrow_rows(matrix(x), x.shape[0], depth, main.depth_block, pointer(runs), run_bytes)
             main = main._replace(narrow=pointer(runs), narrow_rows=x.shape[0], run_bytes=run_bytes)
         update = _NO_PRODUCT
@@ -104,13 +109,13 @@ class NumbaBackend(Backend):
 
     def swiglu(self, gate_up: Tensor, row_weights: Tensor) -> Tensor:
         gate_up, row_weights = _floats(gate_up), row_weights.float().contiguous()
-        out = gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2))
+        out = _empty(gate_up, gate_up.shape[0], gate_up.shape[1] // 2)
         rowwise.swiglu(matrix(gate_up), pointer(row_weights), matrix(out), *out.shape, row_width=out.shape[1])
         return out
 
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
         grad, gate_up, row_weights = _floats(grad), _floats(gate_up), row_weights.float().contiguous()
-        out, grad_weights = torch.empty_like(gate_up), torch.empty_like(row_weights)
+        out, grad_weights = _empty(gate_up, *gate_up.shape), torch.empty_like(row_weights)
         operands = matrix(grad), matrix(gate_up), pointer(row_weights), matrix(out), pointer(grad_weights)
         rowwise.swiglu_backward(*operands, *grad.shape, row_width=grad.shape[1])
         return out, grad_weights
@@ -137,6 +142,42 @@ class NumbaBackend(Backend):
         operands = matrix(x), matrix(weight.view(x.shape[1])), grads, matrix(out)
         rowwise.rms_norm(*operands, *x.shape, float(epsilon), row_width=x.shape[1])
         return out
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
+        """For contiguous `[batch, length, heads, width]`. Other backends leave attention to torch."""
+        out = torch.empty_like(query)
+        _attend((query, key, value), out, None, visible, scale)
+        return out
+
+    def attention_backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
+    ) -> list[Tensor]:
+        grads = [torch.empty_like(x) for x in (query, key, value)]
+        _attend((query, key, value), _floats(grad), grads, visible, scale)
+        return grads
+
+
+def _attend(x: Sequence[Tensor], out: Tensor, grads: Sequence[Tensor] | None, visible: Tensor, scale: float) -> None:
+    (batch, queries, heads, width), (_, keys, key_heads, _) = x[0].shape, x[1].shape
+    if heads % key_heads or not x[1].shape == x[2].shape == (batch, keys, key_heads, width):
+        raise ValueError(f"Attention cannot take the shapes {[tuple(part.shape) for part in x]}")
+    sizes = Sizes(batch, queries, keys, key_heads, heads // key_heads, width)
+
+    def rows(tensor: Tensor) -> Matrix:
+        return matrix(tensor.view(-1, tensor.shape[2] * width))
+
+    written = Heads(*map(rows, grads)) if grads else Heads(ABSENT, ABSENT, ABSENT)
+    operands = Heads(*map(rows, x)), rows(out), written, pointer(visible)
+    attention(*operands, sizes, float(scale), row_width=scratch_floats(sizes) // 4)
+
+
+def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or like.dtype
+    if rows * columns * dtype.itemsize < _HUGE_BYTES:
+        return like.new_empty((rows, columns), dtype=dtype)
+    # NumPy asks the kernel for huge pages and torch does not; faulting in small ones costs a tenth of a step.
+    memory = torch.from_numpy(np.empty(rows * columns * dtype.itemsize, np.uint8)).untyped_storage()
+    return like.new_empty(0, dtype=dtype).set_(memory, 0, (rows, columns))
 
 
 def _depth_block(along_depth: bool) -> int:

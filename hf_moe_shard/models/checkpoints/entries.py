@@ -1,6 +1,9 @@
 """A checkpoint's tensors, described first and read later, a piece at a time."""
 
+import json
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...formats import Format, PackedFormat, Shape
+
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+}  # fmt: skip
 
 
 class CheckpointError(ValueError):
@@ -20,7 +29,7 @@ class Entry(NamedTuple):
     read: Callable[[slice], Tensor]
     """That part of a stack's experts; `slice(None)` for any whole tensor. A packed matrix is a flat run of bytes."""
     format: PackedFormat | None = None
-    dtype: str = "F32"
+    dtype: torch.dtype = torch.float32
 
     @property
     def matrix_shape(self) -> Shape:
@@ -36,24 +45,37 @@ def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for path in paths:
         try:
-            # Mapped pages would count against the process until the whole file was closed.
-            file = safe_open(path, framework="pt", device="cpu", backend="pread")
+            with safe_open(path, framework="pt", backend="pread"):
+                pass
         except SafetensorError as error:
             raise CheckpointError(f"load: {path} is truncated or corrupt ({error})") from None
-        for name in file.keys():  # noqa: SIM118
+        # The library has checked the header. But it maps a file, whose pages then count against the process, or
+        # reads a whole tensor for each slice; so read the bytes here.
+        with open(path, "rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+        header.pop("__metadata__", None)
+        for name, fields in header.items():
             if name in entries:
                 raise CheckpointError(f"load: {name} is in {path} and in another file too")
-            entries[name] = _entry(file, name)
+            if fields["dtype"] not in _DTYPES:
+                raise CheckpointError(f"load: {name} has the unsupported type {fields['dtype']}")
+            shape, dtype = tuple(fields["shape"]), _DTYPES[fields["dtype"]]
+            entries[name] = Entry(
+                shape, partial(_read, path, start + fields["data_offsets"][0], shape, dtype), None, dtype
+            )
     return entries
 
 
-def _entry(file: safe_open, name: str) -> Entry:
-    view = file.get_slice(name)
-
-    def read(part: slice) -> Tensor:
-        return file.get_tensor(name) if part == slice(None) else view[part]
-
-    return Entry(tuple(view.get_shape()), read, dtype=view.get_dtype())
+def _read(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, part: slice) -> Tensor:
+    first, last, _ = part.indices(shape[0] if shape else 1)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    data = torch.empty((last - first) * row_bytes, dtype=torch.uint8, device="cpu")
+    with open(path, "rb") as file:
+        file.seek(start + first * row_bytes)
+        if file.readinto(data.numpy().data) != len(data):
+            raise CheckpointError(f"load: {path} was cut short while it was being read")
+    return data.view(dtype).view((last - first, *shape[1:]) if shape else ())
 
 
 def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:

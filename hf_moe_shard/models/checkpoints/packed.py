@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...experts import Stored
@@ -38,9 +39,9 @@ def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str,
         for name in entries.keys() & set(group["names"]):
             stored, entry = entries[name], entries[name]._replace(shape=tuple(group["shape"]), format=format)
             size = (*entry.shape[:-2], format.expert_bytes(entry.matrix_shape))
-            if (stored.dtype, stored.shape) != ("U8", size):
+            if (stored.dtype, stored.shape) != (torch.uint8, size):
                 raise CheckpointError(
-                    f"load: {name} is {stored.dtype} {stored.shape}, but {json.dumps(group['format'])} needs U8 {size}"
+                    f"load: {name} is {stored.dtype} {stored.shape}, but {json.dumps(group['format'])} needs uint8 {size}"
                 )
             entries[name] = entry
     return entries

@@ -1,0 +1,190 @@
+"""Attention in which each query sees one run of keys. That covers causal, padded, windowed and packed batches.
+
+A task is one key head of one sequence. Queries go in blocks, each of which touches only the keys that it sees, and
+backward computes the softmax again, so nothing but the inputs is kept.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import vectors as v
+from .launch import Team, kernel, next_task
+from .rows import Matrix, dot, read_row, round_up, write_row
+from .target import LANES, helper, inline
+from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, evenly_spaced
+
+_BLOCK = 8 * HEIGHT
+_KEY_RUN = 128
+
+
+class Heads(NamedTuple):
+    """Query, key and value, or their gradients: `[batch · length, heads · width]`."""
+
+    query: Matrix
+    key: Matrix
+    value: Matrix
+
+
+class Sizes(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    key_heads: int
+    group: int
+    """Query heads for each key head."""
+    width: int
+
+
+def scratch_floats(sizes: Sizes) -> int:
+    keys, width = sizes.keys + 2 * WIDTH, sizes.width + 2 * WIDTH
+    return 6 * keys * width + _BLOCK * (2 * keys + 3 * width)
+
+
+@kernel
+def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: Sizes, scale: float) -> None:
+    """Write `out` or, given `grads`, read it as the result's gradient. `visible` is int32 `[batch, queries, 2]`."""
+    backward = grads.query[0] != 0
+    stride = 4 * round_up(n.width, WIDTH)
+    size = (round_up(n.keys, WIDTH) + WIDTH) * stride
+    keys, values = team[3], team[3] + size
+    key_panels, value_panels, key_grads, value_grads = (
+        keys + 2 * size,
+        keys + 3 * size,
+        keys + 4 * size,
+        keys + 5 * size,
+    )
+    queries = keys + 6 * size
+    incoming, sums, weights = queries + _BLOCK * stride, queries + 2 * _BLOCK * stride, queries + 3 * _BLOCK * stride
+    while True:
+        task = next_task(team)
+        if task >= n.batch * n.key_heads:
+            break
+        batch, key_column = task // n.key_heads, task % n.key_heads * n.width
+        _read_block(x.key, batch * n.keys, n.keys, key_column, n.width, keys, size // stride, stride)
+        _read_block(x.value, batch * n.keys, n.keys, key_column, n.width, values, size // stride, stride)
+        _to_panels(keys, n.keys, stride, key_panels)
+        if backward:
+            _to_panels(values, n.keys, stride, value_panels)
+            v.zero_bytes(key_grads, 2 * size)
+        for top in range(0, n.queries, _BLOCK):
+            first, rows = batch * n.queries + top, min(_BLOCK, n.queries - top)
+            start, span = _keys_seen(visible + 8 * first, rows)
+            line, skip = 4 * (span + WIDTH), start * stride
+            slopes = weights + _BLOCK * line
+            for head in range(n.group):
+                column = key_column * n.group + head * n.width
+                _read_block(x.query, first, rows, column, n.width, queries, _BLOCK, stride)
+                _scores(queries, rows, stride, n.width, key_panels + skip, span, weights, line)
+                for row in range(rows):
+                    at = visible + 8 * (first + row)
+                    _softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, scale)
+                if not backward:
+                    _mix(weights, rows, line, span, values + skip, stride, sums)
+                    _write_block(out, first, rows, column, n.width, sums, stride)
+                    continue
+                _read_block(out, first, rows, column, n.width, incoming, _BLOCK, stride)
+                _scores(incoming, rows, stride, n.width, value_panels + skip, span, slopes, line)
+                for row in range(rows):
+                    _through_softmax(slopes + row * line, weights + row * line, span, scale)
+                _mix(slopes, rows, line, span, keys + skip, stride, sums)
+                _write_block(grads.query, first, rows, column, n.width, sums, stride)
+                _add_per_key(slopes, rows, line, span, queries, stride, key_grads + skip)
+                _add_per_key(weights, rows, line, span, incoming, stride, value_grads + skip)
+        if backward:
+            _write_block(grads.key, batch * n.keys, n.keys, key_column, n.width, key_grads, stride)
+            _write_block(grads.value, batch * n.keys, n.keys, key_column, n.width, value_grads, stride)
+
+
+@helper
+def _read_block(
+    source: Matrix, first: int, rows: int, column: int, width: int, to: int, room: int, stride: int
+) -> None:
+    v.zero_bytes(to, room * stride)
+    for row in range(rows):
+        read_row(source, first + row, column, width, to + row * stride)
+
+
+@helper
+def _write_block(target: Matrix, first: int, rows: int, column: int, width: int, block: int, stride: int) -> None:
+    for row in range(rows):
+        write_row(target, first + row, column, width, block + row * stride)
+
+
+@helper
+def _to_panels(rows: int, count: int, stride: int, panels: int) -> None:
+    for first in range(0, round_up(count, WIDTH), LANES):
+        target = panels + first // WIDTH * WIDTH * stride + 4 * (first % WIDTH)
+        for step in range(0, stride // 4, LANES):
+            v.transpose_square(rows + first * stride + 4 * step, stride, target + step * PANEL_STEP, PANEL_STEP)
+
+
+@inline
+def _keys_seen(visible: int, rows: int) -> tuple[int, int]:
+    """The start and length of the whole panels that hold every key that these queries see."""
+    low, high = 1 << 40, 0
+    for at in range(visible, visible + 8 * rows, 8):
+        if v.int32_at(at) < v.int32_at(at + 4):
+            low, high = min(low, v.int32_at(at)), max(high, v.int32_at(at + 4))
+    low = min(low, high) // WIDTH * WIDTH
+    return low, round_up(high, WIDTH) - low
+
+
+@helper
+def _scores(block: int, rows: int, stride: int, width: int, panels: int, span: int, out: int, line: int) -> None:
+    v.zero_bytes(out, round_up(rows, HEIGHT) * line)
+    for key in range(0, span, WIDTH):
+        for top in range(0, rows, HEIGHT):
+            tile = evenly_spaced(block + top * stride, stride)
+            add_float_tile(tile, 4, panels + key * stride, PANEL_STEP, width, out + top * line + 4 * key, line)
+
+
+@helper
+def _softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
+    if low >= high:
+        v.zero_bytes(row, 4 * span)
+        return
+    start, end = row + 4 * (low // LANES * LANES), row + 4 * round_up(high, LANES)
+    for at in range(start, row + 4 * low, 4):
+        v.set_float(at, -np.inf)
+    for at in range(row + 4 * high, end, 4):
+        v.set_float(at, -np.inf)
+    peaks, mass = v.splat(-np.inf), v.splat(0)
+    for at in range(start, end, v.VECTOR_BYTES):
+        peaks = v.larger(v.load(at), peaks)
+    peak = v.largest(peaks)
+    for at in range(start, end, v.VECTOR_BYTES):
+        # The floor keeps weights from becoming subnormal, which is slow.
+        v.store(at, v.exp(v.larger(v.splat(-40), (v.load(at) - peak) * scale)))
+        mass = mass + v.load(at)
+    inverse = 1 / v.total(mass)
+    for at in range(start, end, v.VECTOR_BYTES):
+        v.store(at, v.load(at) * inverse)
+    v.zero_bytes(row, 4 * low)
+    v.zero_bytes(row + 4 * high, 4 * (span - high))
+
+
+@helper
+def _through_softmax(slopes: int, weights: int, span: int, scale: float) -> None:
+    mean = dot(slopes, weights, span)
+    for at in range(0, 4 * span, v.VECTOR_BYTES):
+        v.store(slopes + at, (v.load(slopes + at) - mean) * v.load(weights + at) * scale)
+
+
+@helper
+def _mix(weights: int, rows: int, line: int, span: int, values: int, stride: int, out: int) -> None:
+    v.zero_bytes(out, _BLOCK * stride)
+    for key in range(0, span, _KEY_RUN):
+        for top in range(0, rows, HEIGHT):
+            tile, depth = evenly_spaced(weights + top * line + 4 * key, line), min(_KEY_RUN, span - key)
+            for at in range(0, stride, PANEL_STEP):
+                add_float_tile(tile, 4, values + key * stride + at, stride, depth, out + top * stride + at, stride)
+
+
+@helper
+def _add_per_key(weights: int, rows: int, line: int, span: int, block: int, stride: int, out: int) -> None:
+    """The last tile reads the zeros that end each line."""
+    for key in range(0, span, HEIGHT):
+        for at in range(0, stride, PANEL_STEP):
+            tile = evenly_spaced(weights + 4 * key, 4)
+            add_float_tile(tile, line, block + at, stride, rows, out + key * stride + at, stride)
