@@ -1,0 +1,170 @@
+"""The grouped matmul: gather, decode, multiply, low-rank update and bias, in one launch for all experts."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats import PackedFormat, Weight
+from .decoders import weight_arguments
+from .decoders.floats import tile as float_tile
+from .dot import dot
+from .launch import blocks, launch, power_of_two
+from .tiles import matmul_tile
+
+
+class Product(NamedTuple):
+    """The operands of `Backend.matmul` apart from the weight, all contiguous."""
+
+    out: Tensor
+    x: Tensor
+    gather: Tensor | None
+    offsets: Tensor | None
+    reduced: Tensor | None
+    factor: Tensor | None
+    bias: Tensor | None
+    experts: int
+    transpose: bool
+
+
+def grouped_matmul(product: Product, weight: Weight, first: int = 0, few: bool = False) -> None:
+    """Fill the rows of the experts in `weight`, which start at `first`. With `few`, a program takes a single row."""
+    out, experts, transpose = product.out, product.experts, product.transpose
+    (rows, columns), packed = out.shape, isinstance(weight.format, PackedFormat)
+    fp32 = torch.float32 in (out.dtype, weight.data.dtype)
+    tile = matmul_tile(out.device, columns, few, transpose, packed, fp32)
+    # Rows of no expert are one more group, which goes with the last expert.
+    last = first + weight.shape.experts
+    last += last == experts
+    # The host cannot know the groups' sizes without waiting, so it allows each a part-filled tile.
+    tiles = min(rows, blocks(rows, tile.rows) + (0 if product.offsets is None else last - first))
+    rank = 0 if product.reduced is None else product.reduced.shape[1]
+    launch(
+        _matmul,
+        tiles * blocks(columns, tile.columns),
+        *product,
+        *(rows, rank, first, last),
+        *weight_arguments(weight),
+        *(power_of_two(experts), tile.rows, tile.columns, tile.depth),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+@triton.jit(do_not_specialize=["experts", "row_count", "first", "last"])
+def _matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    gather: tl.tensor,
+    offsets: tl.tensor,
+    reduced: tl.tensor,
+    factor: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    TRANSPOSE: tl.constexpr,
+    row_count: tl.tensor,
+    rank: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    data: tl.tensor,
+    tables: tl.tensor,
+    layout: tl.tuple,
+    expert_size: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    TILE: tl.constexpr,
+    SETTINGS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    width, depth = (K, N) if TRANSPOSE else (N, K)
+    # Columns vary fastest, so that programs running together share their rows and their expert in cache.
+    across = tl.cdiv(width, COLUMNS)
+    index, column = tl.program_id(0) // across, (tl.program_id(0) % across).to(tl.int64) * COLUMNS
+    if offsets is None:
+        expert, start, end = tl.zeros((), tl.int64), index * ROWS, row_count
+    else:
+        expert, start, end = _locate(index, offsets, row_count, experts, first, last, EXPERTS, ROWS)
+    if start >= end:
+        return
+
+    rows, columns = start + tl.arange(0, ROWS).to(tl.int64), column + tl.arange(0, COLUMNS)
+    inside, total = rows < end, tl.zeros((ROWS, COLUMNS), tl.float32)
+    results, written = out + rows[:, None] * width + columns[None, :], inside[:, None] & (columns < width)[None, :]
+    if expert == experts:
+        tl.store(results, total, written)
+        return
+
+    sources = rows if gather is None else tl.load(gather + rows, inside, 0).to(tl.int64)
+    matrix = data + (expert - first) * expert_size
+    FP32: tl.constexpr = out.dtype.element_ty == tl.float32
+    total = _multiply(
+        total, x + sources * depth, inside, column, matrix, tables, layout, N, K, TILE, SETTINGS, TRANSPOSE, DEPTH, FP32
+    )
+    if reduced is not None:
+        n, k = (rank, width) if TRANSPOSE else (width, rank)
+        left, right = reduced + rows * rank, factor + expert * n * k
+        total = _multiply(total, left, inside, column, right, None, (k, 1), n, k, float_tile, 0, TRANSPOSE, 16, FP32)
+    if bias is not None:
+        total += tl.load(bias + expert * width + columns, columns < width, 0.0).to(tl.float32)[None, :]
+    tl.store(results, total, written)
+
+
+@triton.jit
+def _locate(
+    index: tl.tensor,
+    offsets: tl.tensor,
+    row_count: tl.tensor,
+    experts: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The group that has tile `index`, that tile's first row, and the group's end. A spare tile has no rows."""
+    groups = tl.arange(0, EXPERTS)
+    wanted = (groups >= first) & (groups < tl.minimum(last, experts))
+    tiles = tl.cdiv(tl.load(offsets + groups + 1, wanted, 0) - tl.load(offsets + groups, wanted, 0), ROWS)
+    before = tl.cumsum(tiles, 0) <= index
+    group = tl.minimum(tl.sum(before.to(tl.int32), 0), experts)
+    start = tl.load(offsets + group) + (index - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS
+    end = tl.minimum(tl.load(offsets + group + 1, group < experts, row_count), row_count)
+    return group.to(tl.int64), start, tl.where(group < last, end, 0)
+
+
+@triton.jit
+def _multiply(
+    total: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    column: tl.tensor,
+    data: tl.tensor,
+    tables: tl.tensor,
+    layout: tl.tuple,
+    N: tl.tensor,
+    K: tl.tensor,
+    TILE: tl.constexpr,
+    SETTINGS: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FP32: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of the rows that `rows` point at with one matrix, as precisely as the result needs."""
+    COLUMNS: tl.constexpr = total.shape[1]
+    depth = N if TRANSPOSE else K
+    for step in range(tl.cdiv(depth, DEPTH)):
+        terms, start = step * DEPTH + tl.arange(0, DEPTH)[None, :], tl.cast(step, tl.int64) * DEPTH
+        a = tl.load(rows[:, None] + terms, inside[:, None] & (terms < depth), 0.0)
+        if TRANSPOSE:
+            b = TILE(data, tables, layout, start, column, N, K, SETTINGS, DEPTH, COLUMNS)
+        else:
+            b = tl.trans(TILE(data, tables, layout, column, start, N, K, SETTINGS, COLUMNS, DEPTH))
+        if not FP32 or a.dtype == tl.float32:
+            b = b.to(a.dtype)
+        # tf32 has the precision of fp16 and the range of bf16.
+        total = dot(a, b, total, "ieee" if FP32 else "tf32")
+    return total

@@ -1,0 +1,80 @@
+"""Per expert, the sum over its rows of one row's outer product with another: a weight's gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .dot import dot
+from .launch import blocks, contiguous, launch
+from .tiles import outer_tile
+
+_PROGRAMS, _SHARE_ROWS = 512, 512
+
+
+def grouped_outer(
+    left: Tensor, right: Tensor, offsets: Tensor | None, gather_left: Tensor | None, gather_right: Tensor | None
+) -> Tensor:
+    rows = (left if gather_left is None else gather_left).shape[0]
+    if rows != (others := (right if gather_right is None else gather_right).shape[0]):
+        raise ValueError(f"An outer product cannot pair {rows} rows with {others}")
+    outputs, inputs = left.shape[1], right.shape[1]
+    tile = outer_tile(outputs, inputs, (left.dtype == torch.float32, right.dtype == torch.float32))
+    tiles = blocks(outputs, tile.rows) * blocks(inputs, tile.columns)
+    # One expert has too few tiles to fill the card, so programs share its rows. Atomic adds would not be repeatable.
+    groups = max(1, min(_PROGRAMS // tiles, rows // _SHARE_ROWS)) if offsets is None else offsets.shape[0] - 1
+    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32)
+    launch(
+        _outer,
+        groups * tiles,
+        out,
+        *map(contiguous, (left, right, gather_left, gather_right, offsets)),
+        *(rows, blocks(rows, max(groups, 1)), outputs, inputs, tile.rows, tile.columns, tile.depth),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out.sum(0, keepdim=True) if offsets is None and groups > 1 else out
+
+
+@triton.jit(do_not_specialize=["row_count", "share"])
+def _outer(
+    out: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    gather_left: tl.tensor,
+    gather_right: tl.tensor,
+    offsets: tl.tensor,
+    row_count: tl.tensor,
+    share: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    program, down, across = tl.program_id(0), tl.cdiv(N, ROWS), tl.cdiv(K, COLUMNS)
+    group = program // across // down
+    n = program // across % down * ROWS + tl.arange(0, ROWS)
+    k = program % across * COLUMNS + tl.arange(0, COLUMNS)
+    if offsets is None:
+        start, end = group * share, (group + 1) * share
+    else:
+        start, end = tl.load(offsets + group), tl.load(offsets + group + 1)
+    end = tl.minimum(end, row_count)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for row in range(start, end, DEPTH):
+        rows = row + tl.arange(0, DEPTH)
+        a, b = _load(left, gather_left, rows, end, n, N), _load(right, gather_right, rows, end, k, K)
+        total = dot(tl.trans(a), b, total, "ieee")
+    results = out + (group.to(tl.int64) * N + n[:, None]) * K + k[None, :]
+    tl.store(results, total, (n < N)[:, None] & (k < K)[None, :])
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, gather: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    sources = rows if gather is None else tl.load(gather + rows, rows < end, 0)
+    inside = (rows < end)[:, None] & (columns < width)[None, :]
+    return tl.load(x + sources.to(tl.int64)[:, None] * width + columns[None, :], inside, 0.0)

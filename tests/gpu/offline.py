@@ -1,0 +1,101 @@
+"""Compile, with no GPU, every kernel that the backend launches for an adapted model. Prints what was built, as JSON.
+
+    python -m tests.gpu.offline 90 bfloat16
+
+It needs a process of its own, since Triton chooses between compiling and interpreting when it is imported.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
+from hf_moe_shard.kernels import LogitTransform, LowRank
+from hf_moe_shard.kernels.gpu import TritonBackend, tiles
+from hf_moe_shard.kernels.gpu.routes import ONLY
+from tests.weights import WEIGHT_KINDS
+
+EXPERTS, CHOICES, WIDE, NARROW, RANK, VOCABULARY = 8, 4, 512, 256, 16, 8208
+
+
+def compile_only(capability):
+    """Make each launch compile for that card, with the specialisation that its real arguments get, and not run."""
+    target, built = GPUTarget("cuda", capability, 32), {}
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    tiles.is_hopper = lambda device: capability == 90
+    run = triton.JITFunction.run
+
+    def build(self, *args, **options):
+        kernel = run(self, *args, **options | {"warmup": True})
+        built[kernel.hash] = kernel, dict(zip(self.arg_names, args, strict=True))
+
+    triton.JITFunction.run = build
+    return built
+
+
+def launch_everything(dtype, tokens, every_format):
+    backend, shape = TritonBackend(), Shape(EXPERTS, NARROW, WIDE)
+    routing = backend.route(torch.zeros(tokens, CHOICES, dtype=torch.int64), EXPERTS)
+    offsets, gather, rows = routing.offsets, routing.tokens, tokens * CHOICES
+    x, hidden, reduced = (
+        torch.empty(tokens, WIDE, dtype=dtype),
+        torch.empty(rows, NARROW, dtype=dtype),
+        torch.empty(rows, RANK),
+    )
+    a, b = torch.empty(EXPERTS, RANK, WIDE), torch.empty(EXPERTS, NARROW, RANK)
+    nf4 = Weight(NF4(), torch.empty(EXPERTS, NF4().expert_bytes(shape), dtype=torch.uint8), shape)
+
+    for backend.thresholds in ONLY.values():
+        backend.matmul(x, nf4, offsets, gather=gather, low_rank=LowRank(reduced, b))
+        backend.matmul(hidden, nf4, offsets, transpose=True, low_rank=LowRank(reduced, a))
+        backend.matmul(x, float_weight(a), offsets, gather=gather, out_dtype=torch.float32)
+    backend.matmul(hidden, float_weight(b), offsets, transpose=True, out_dtype=torch.float32)
+    backend.outer(reduced, x, offsets, gather_right=gather)
+    backend.outer(hidden, reduced)
+    # The largest tiles that other ranks, dropout and full fine-tuning reach.
+    high_rank = torch.empty(EXPERTS, 64, WIDE)
+    backend.outer(backend.matmul(x, float_weight(high_rank), offsets, gather=gather, out_dtype=torch.float32), hidden)
+    backend.matmul(reduced, float_weight(a), offsets, transpose=True)
+    backend.outer(hidden, x, offsets, gather_right=gather)
+    backend.swiglu_backward(backend.swiglu(hidden, reduced[:, 0]), hidden, reduced[:, 0])
+    backend.combine(hidden, routing.rows)
+    for grad in (None, x):
+        backend.rms_norm(x, x[0], 1e-6, grad)
+    labels = torch.zeros(tokens + 1, dtype=torch.int64)[tokens % 2 :][:tokens]
+    backend.cross_entropy_(torch.empty(tokens, VOCABULARY, dtype=dtype), labels, LogitTransform(2, 30), 0.1)
+
+    for make in WEIGHT_KINDS.values() if every_format else ():
+        weight = make(EXPERTS)
+        backend.decode(weight, dtype)
+        backend.thresholds = ONLY["fused"]
+        bias = torch.empty(weight.shape[:2], dtype=dtype)
+        backend.matmul(torch.empty(rows, weight.shape.inputs, dtype=dtype), weight, offsets, bias=bias)
+
+
+def describe(kernel, arguments):
+    return {
+        "name": kernel.name,
+        "tile": [arguments.get(name) for name in ("ROWS", "COLUMNS", "DEPTH")],
+        "sixteen_bit": any(
+            getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) for value in arguments.values()
+        ),
+        "shared": kernel.metadata.shared,
+        "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", kernel.asm["ptx"]))),
+    }
+
+
+if __name__ == "__main__":
+    built, dtype = compile_only(int(sys.argv[1])), getattr(torch, sys.argv[2])
+    launch_everything(dtype, 48, every_format="--every-format" in sys.argv)
+    first = len(built)
+    for tokens in (1, 7, 4096):
+        launch_everything(dtype, tokens, every_format=False)
+    print(json.dumps({"kernels": [describe(*entry) for entry in built.values()], "recompiled": len(built) - first}))
