@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -25,13 +25,13 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = ()) -> Iter
         stage = Path(holder, destination.name)
         stage.mkdir()
         yield stage
-        written = sorted(path for path in stage.rglob("*") if path.is_file())
-        for path in written:
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        if not destination.exists():
-            stage.rename(destination)
-            return
+        written = sync(stage)
+        # Another rank may be saving the same files at this moment, so let the rename find out.
+        with suppress(OSError):
+            if not destination.exists():
+                stage.rename(destination)
+                return
+        destination.mkdir(exist_ok=True)
         stale = {path for pattern in replaces for path in destination.glob(pattern)}
         for path in written:
             target = destination / path.relative_to(stage)
@@ -40,3 +40,12 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = ()) -> Iter
             stale.discard(target)
         for path in stale:
             path.unlink()
+
+
+def sync(folder: Path) -> list[Path]:
+    """Force a folder's files to disk, and list them."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    return files

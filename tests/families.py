@@ -2,7 +2,8 @@
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig
 
@@ -53,6 +54,7 @@ def write_checkpoint(folder, family, **changes):
             if "norm" in name or "bias" in name:
                 parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -101,3 +103,13 @@ def batch(rows=3, length=11, seed=0):
 @torch.no_grad()
 def logits_of(model):
     return model.eval()(batch()["input_ids"]).logits
+
+
+def tiny_tokenizer():
+    """One token for each ASCII character."""
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *map(chr, range(128))])}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<pad>"))
+    backend.decoder = decoders.Fuse()
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)

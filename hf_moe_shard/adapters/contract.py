@@ -15,6 +15,7 @@ from ..experts import Experts, Stored
 from ..formats import Float
 from ..kernels import backend_for
 from ..models.structure import stock_name
+from ..parallel import local_shape
 
 VERSION = 1
 METADATA_KEY = "hf_moe_shard"
@@ -54,7 +55,7 @@ def describe_base(model: nn.Module, name: str) -> dict[str, Any] | None:
         data = module.get_parameter(attribute)
     except AttributeError:
         return None
-    format, shape = Float(), list(getattr(data, "ds_shape", data.shape))
+    format, shape = Float(), list(local_shape(data))
     if isinstance(module, Stored) and attribute in module.layouts and (module.rank == 3 or module.is_packed(attribute)):
         format, sizes = module.layouts[attribute]  # type: ignore[assignment]
         shape = [module.total_experts, *sizes[1:]] if isinstance(module, Experts) else list(sizes[1:])

@@ -4,12 +4,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from ..experts import Experts, Lora
+from ..parallel import local_shape
 
 
 class ExpertFactor(nn.Module):
@@ -17,9 +17,8 @@ class ExpertFactor(nn.Module):
 
     def __init__(self, stock: Tensor, is_a: bool, experts: Experts) -> None:
         super().__init__()
-        self.is_a, self.total_experts, self.owned = is_a, experts.total_experts, experts.owned
-        own = self.from_stock(stock.detach())[self.owned.start : self.owned.stop]
-        self.weight = nn.Parameter(own.clone(memory_format=torch.contiguous_format), stock.requires_grad)
+        self.is_a, self.total_experts, self.share = is_a, experts.total_experts, experts.share
+        self.weight = nn.Parameter(self.share.take(self.from_stock(stock.detach())), stock.requires_grad)
 
     def from_stock(self, stock: Tensor) -> Tensor:
         """Stock PEFT has A as `[E·r, K]` with the expert slowest, and B as `[N, r·E]` with the expert fastest."""
@@ -50,6 +49,8 @@ def factors(layer: lora.LoraLayer, name: str) -> Lora:
 
 def _refuse_packed_merge(layer: Any, attribute: str) -> None:
     base = layer.get_base_layer()
+    if local_shape(getattr(base, attribute)) != getattr(base, attribute).shape or getattr(base, "exchange", None):
+        raise ValueError("A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge")
     if hasattr(base, "layouts") and base.is_packed(attribute):
         raise ValueError("An adapter cannot be merged into packed weights in place; use merge_and_unload()")
 
@@ -80,7 +81,9 @@ class ParamWrapper(lora.ParamWrapper):
 
     def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
         if not isinstance(module, Experts):
-            return super()._get_in_out_features(module)
+            self.num_experts, self._param_ndim = 1, 2
+            outputs, inputs = local_shape(self.get_param())
+            return inputs, outputs
         shape = module.layouts[self.parameter_name][1]
         self.num_experts, self._param_ndim = module.total_experts, 3
         # PEFT takes the stored order, and swaps it unless the family is transposed.

@@ -11,7 +11,9 @@ from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import Tensor, nn
 
+from ..experts.derived import derive
 from ..models import MoeShardModel
+from ..parallel import Whole
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
 from .folder import SavedAdapter
@@ -108,7 +110,7 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
 
 def _empty_twin(base: Any, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
     with torch.device("meta"):
-        return _attach(type(base)(copy.deepcopy(base.config)), config, saved, name)
+        return _attach(derive(base.mixin_class, base.stock_class)(copy.deepcopy(base.config)), config, saved, name)
 
 
 def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, Any], name: str = "") -> Contract:
@@ -172,8 +174,7 @@ def _checked_tensors(
     return {allowed[key]: tensor for key, tensor in tensors.items()}
 
 
-@torch.no_grad()
 def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    state, factors = model.state_dict(keep_vars=True), expert_factors(model)
+    whole, factors = Whole(model), expert_factors(model)
     for name, tensor in tensors.items():
-        state[name].copy_(factors[name].from_stock(tensor) if name in factors else tensor)
+        whole.write(name, factors[name].from_stock(tensor) if name in factors else tensor)

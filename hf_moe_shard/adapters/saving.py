@@ -2,12 +2,13 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from typing import Any
 
-import torch
 from peft import PeftModel, get_peft_model_state_dict
 
 from ..files import staged
+from ..parallel import Collection, Whole, is_first_rank, together
 from . import contract
 from .folder import SavedAdapter
 from .tuner import expert_factors
@@ -19,17 +20,16 @@ def file_keys(model: PeftModel, adapter: str, embeddings: bool) -> dict[str, str
     return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
 
 
-def collect(model: PeftModel, adapter: str, embeddings: bool | str = "auto") -> SavedAdapter:
+def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: bool | str = "auto") -> SavedAdapter:
     contract.check_frozen(model)
     base = model.get_base_model()
     if embeddings == "auto":
         # New rows exist nowhere else.
         embeddings = base.config.get_text_config().vocab_size != base.loaded_vocab_size
-    state, factors, tensors = model.state_dict(keep_vars=True), expert_factors(model), {}
+    whole, factors, tensors = Whole(model), expert_factors(model), {}
     for key, name in file_keys(model, adapter, bool(embeddings)).items():
-        value = state[name].detach()
-        value = factors[name].to_stock(value) if name in factors else value
-        tensors[key] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        value = whole.read(name)
+        tensors[key] = collection.keep(factors[name].to_stock(value) if name in factors else value)
     config = copy.copy(model.peft_config[adapter])
     if config.task_type is None:
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
@@ -52,8 +52,12 @@ def save_adapters(
     names = list(model.peft_config) if selected_adapters is None else selected_adapters
     if unknown := set(names) - set(model.peft_config):
         raise ValueError(f"There is no adapter named {sorted(unknown)}; the model has {list(model.peft_config)}")
-    adapters = {name: collect(model, name, save_embedding_layers) for name in names}
-    if is_main_process:
-        with staged(save_directory) as stage:
-            for name, adapter in adapters.items():
-                adapter.write(stage if name == "default" else stage / name)
+    sharded = model.get_base_model().sharding is not None
+    writes = is_first_rank() if sharded else is_main_process
+    with together("save_pretrained") if sharded else nullcontext():
+        collection = Collection(save_directory, everywhere=not sharded)
+        adapters = {name: collect(model, name, collection, save_embedding_layers) for name in names}
+        if writes:
+            with staged(save_directory) as stage:
+                for name, adapter in adapters.items():
+                    adapter.write(stage if name == "default" else stage / name)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from .. import experts
 from ..models import MoeShardModel
 from ..models.layers import Router
+from ..parallel.resting import gathered
 from . import layers
-from .config import ExpertLoraConfig, check_targets, resolved
+from .config import ExpertLoraConfig, check_targets, resolved, unsupported_feature
 
 
 class ExpertLoraModel(LoraModel):
@@ -20,7 +21,22 @@ class ExpertLoraModel(LoraModel):
             self.peft_config[adapter_name] = resolved(config, model)
         elif config.target_modules == "all-linear" and not config.target_parameters:
             raise ValueError("LoraConfig's 'all-linear' skips the experts of many families; use ExpertLoraConfig")
-        super().inject_adapter(model, adapter_name, *args, **kwargs)
+        sharding = getattr(model, "sharding", None)
+        if sharding and sharding.engine:
+            raise RuntimeError("An adapter cannot be added once a trainer has taken a sharded model: add it before")
+        if sharding and ((feature := unsupported_feature(config)) or config.trainable_token_indices):
+            raise ValueError(f"{feature or 'trainable_token_indices'} is not supported on a sharded model")
+        # PEFT copies the modules to save, so those alone must be whole.
+        saved_whole = (*(config.modules_to_save or ()), *(("score",) if config.task_type == "SEQ_CLS" else ()))
+        copied = [
+            p for name, module in model.named_modules() if name.endswith(saved_whole) for p in module.parameters()
+        ]
+        with gathered(copied, "modules_to_save"):
+            super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """PEFT calls the model's `forward` directly, which would skip an engine's hooks."""
+        return self.model(*args, **kwargs)
 
     def _prepare_model(self, peft_config: LoraConfig, model: nn.Module) -> None:
         """Runs once PEFT has filled in and renamed the targets, and before it attaches any."""
@@ -57,6 +73,8 @@ class LoraDispatch(LoraModel):
         state = super()._get_adapter_state_dict(model, *args, **kwargs)
         for name, factor in expert_factors(model).items():
             if isinstance(state.get(name), Tensor):
+                if state[name].dim() != 3 or len(state[name]) != factor.total_experts:
+                    raise RuntimeError(f"{name} is sharded: call save_pretrained, on every rank, to get the adapter")
                 state[name] = factor.to_stock(state[name])
         return state
 
@@ -65,7 +83,7 @@ class LoraDispatch(LoraModel):
         state = super()._remap_adapter_state_dict_for_load(model, *args, **kwargs)
         for name, factor in expert_factors(model).items():
             if name in state:
-                state[name] = factor.from_stock(state[name])[factor.owned.start : factor.owned.stop].contiguous()
+                state[name] = factor.share.take(factor.from_stock(state[name]))
         return state
 
 

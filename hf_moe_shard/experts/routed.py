@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,20 @@ Adapters = Mapping[str, Sequence[Lora]]
 _NO_ADAPTERS: Adapters = {}
 
 
+class Share(NamedTuple):
+    """The experts that this rank holds."""
+
+    owned: range
+    slots: int
+    """Rows in their parameters. Where the split is uneven some ranks carry one unused row, because ZeRO-3 schedules
+    its collectives by parameter size, and ranks that disagreed would hang."""
+
+    def take(self, stack: Tensor) -> Tensor:
+        """This rank's rows, from a tensor that has one for every expert."""
+        own = stack[self.owned.start : self.owned.stop]
+        return torch.cat([own, own.new_zeros(self.slots - len(own), *own.shape[1:])]).contiguous()
+
+
 class Experts(Stored):
     """Stands in front of any class that uses Transformers' experts interface, whose attributes these are."""
 
@@ -33,10 +47,13 @@ class Experts(Stored):
     _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
 
     total_experts: int
-    owned: range
-    """The experts that this rank holds."""
+    share: Share
+    per_expert: list[str]
+    """The parameters whose first dimension is the expert."""
     exchange: Callable[..., Tensor] | None = None
     """Takes tokens to the ranks that own their experts: `exchange(compute, tokens, choices, weights)`."""
+    observer: Callable[[Tensor], None] | None = None
+    """Is shown each batch's choices."""
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
@@ -50,8 +67,16 @@ class Experts(Stored):
             count, *sides = getattr(module, name).shape
             shape = Shape(count, *(reversed(sides) if experts.is_transposed else sides))
             experts.layouts[name] = Float(experts.is_transposed), shape
-        experts.total_experts, experts.owned = count, range(count)
+        experts.total_experts, experts.share = count, Share(range(count), count)
+        stacked = (name for name, value in module.named_parameters() if value.dim() > 1 and len(value) == count)
+        experts.per_expert = list(stacked)
         return experts
+
+    def keep(self, share: Share) -> None:
+        self.share = share
+        self.layouts = {name: (f, shape._replace(experts=share.slots)) for name, (f, shape) in self.layouts.items()}
+        for parameter in map(self.get_parameter, self.per_expert):
+            parameter.data = share.take(parameter.data)
 
     @property
     def first_matrix(self) -> str:
@@ -65,6 +90,8 @@ class Experts(Stored):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters = _NO_ADAPTERS
     ) -> Tensor:
+        if self.observer is not None:
+            self.observer(top_k_index)
         tokens = hidden_states.to(compute_dtype(hidden_states))
         if self.exchange is None:
             out = self.compute(tokens, top_k_index, top_k_weights, adapters=adapters)
@@ -76,7 +103,7 @@ class Experts(Stored):
         self, tokens: Tensor, choices: Tensor, weights: Tensor, rows: int | None = None, *, adapters: Adapters
     ) -> Tensor:
         """`choices` count from this rank's first expert. `rows`, if known, is how many of them are this rank's."""
-        routing = backend_for(tokens.device).route(choices, len(self.owned))
+        routing = backend_for(tokens.device).route(choices, self.share.slots)
         if rows is not None:
             routing = routing.first(rows)
         row_weights = RowWeights.apply(weights, routing)
@@ -100,6 +127,6 @@ class Experts(Stored):
 
     def _weigh_and_combine(self, out: Tensor, choices: Tensor, row_weights: Tensor, routing: Routing) -> Tensor:
         if self.has_post_expert_norm:
-            experts = choices.reshape(-1)[routing.slots].clamp(0, len(self.owned) - 1)
+            experts = choices.reshape(-1)[routing.slots].clamp(0, self.share.slots - 1)
             out = self._apply_post_expert_norm(out, experts)
         return Combine.apply((out * row_weights[:, None]).to(out.dtype), routing)

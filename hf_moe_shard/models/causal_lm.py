@@ -48,6 +48,10 @@ class CausalLM(MoeShardModel):
 
         return super().derived_attributes(stock) | {"forward": forward}
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        # A rank that has finished still serves the others' tokens.
+        return super().generate(*args, **kwargs | ({"synced_gpus": True} if self.sharding else {}))
+
     def _forward(
         self,
         labels: Tensor | None = None,
@@ -111,8 +115,8 @@ class CausalLM(MoeShardModel):
             raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(hidden.shape[:-1])} positions")
         with _task(head, Objective(targets, transform, smoothing)):
             loss_sum = head(hidden)
-        # DataParallel can gather tensors only.
-        later = None if getattr(self, "_is_replica", False) else lambda: transform(head(hidden))
+        # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
+        later = None if self.sharding or getattr(self, "_is_replica", False) else lambda: transform(head(hidden))
         return loss_sum, {"logits": None, "make_logits": later}
 
     def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:

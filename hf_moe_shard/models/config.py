@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ class Options:
     nf4_block_size: int | None = None
     nf4_double_quant: bool | None = None
     expert_parallel_size: int = 1
+    whole_layers: Sequence[int] = ()
+    engine: str = "auto"
+    overlap_exchange: bool = False
     base_id: str | None = None
 
     def __post_init__(self) -> None:
@@ -35,6 +39,8 @@ class Options:
         NF4(**self.nf4_options)
         if type(self.expert_parallel_size) is not int or self.expert_parallel_size < 1:
             raise ValueError(f"expert_parallel_size must be a positive integer, not {self.expert_parallel_size!r}")
+        if self.engine not in ("auto", "zero3", "fsdp2"):
+            raise ValueError(f"engine must be 'auto', 'zero3' or 'fsdp2', not {self.engine!r}")
         if self.base_id is not None and not self.base_id.strip():
             raise ValueError("base_id must not be empty")
 

@@ -1,6 +1,7 @@
 """Filling a model from a checkpoint: check everything first, then read and pack a few experts at a time."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,9 @@ from transformers.utils.logging import tqdm
 from ..experts import Experts, Stored
 from ..formats import Float, Format, PackedFormat, Weight
 from ..kernels import backend_for
+from ..parallel import is_first_rank
+from ..parallel.resting import Slice
+from ..parallel.tensors import expert_parameters
 from .checkpoints import CheckpointError, Entry
 from .config import Options
 from .structure import body_linears, experts_of
@@ -86,16 +90,18 @@ def check_entries(model: Any, entries: Mapping[str, Entry], new_head: bool) -> L
     return report
 
 
-def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any) -> Tensor:
-    """The module's share of one matrix, in the module's format."""
-    (format, shape), like = module.layouts[attribute], getattr(module, attribute)
+def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any, rows: range) -> Tensor:
+    """Some rows of a matrix's parameter, in the module's format. For experts they count from the module's first."""
+    shape, like = module.layouts[attribute][1], getattr(module, attribute)
     if not isinstance(module, Experts):
-        return _convert(entry, entry.read(slice(None))[None].to(device), module, attribute)[0].to(like.dtype)
-    out = torch.empty_like(like, device=device)
-    step, first = max(1, PIECE_VALUES // (shape.outputs * shape.inputs)), module.owned.start
-    for start in range(0, shape.experts, step):
-        part = slice(first + start, first + min(start + step, shape.experts))
-        out[start : start + step] = _convert(entry, entry.read(part).to(device), module, attribute)
+        whole = _convert(entry, entry.read(slice(None))[None].to(device), module, attribute)[0]
+        return whole[rows.start : rows.stop]
+    out, wanted = like.new_zeros(len(rows), *like.shape[1:], device=device), module.share.owned[rows.start : rows.stop]
+    step = max(1, PIECE_VALUES // (shape.outputs * shape.inputs))
+    for start in range(0, len(wanted), step):
+        part = wanted[start : start + step]
+        piece = entry.read(slice(part.start, part.stop)).to(device)
+        out[start : start + len(part)] = _convert(entry, piece, module, attribute)
     return out
 
 
@@ -115,28 +121,50 @@ def _convert(entry: Entry, piece: Tensor, module: Stored, attribute: str) -> Ten
 def fill(
     model: Any, entries: Mapping[str, Entry], placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]]
 ) -> None:
-    """`placement(name, dtype)` gives a tensor's device and dtype."""
+    """`placement(name, dtype)` gives a tensor's device and dtype. A sharded model reads only this rank's share."""
+    groups = model.sharding.groups(model) if model.sharding else {}
+    exchanges = expert_parameters(model)
+    # Transformers compares tied tensors before it ties them, so they are sliced later.
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     names = [name for name in model.state_dict() if name in entries]
-    for name in tqdm(names, desc="Loading weights"):
+    for name in tqdm(names, desc="Loading weights", disable=not is_first_rank()):
         prefix, _, attribute = name.rpartition(".")
-        module = model.get_submodule(prefix)
+        module, entry = model.get_submodule(prefix), entries[name]
         empty = getattr(module, attribute)
         device, dtype = placement(name, empty.dtype)
-        if isinstance(module, Stored) and attribute in module.layouts:
-            value: Any = read_matrix(entries[name], module, attribute, device).to(dtype)
+        sliced = name in groups and groups[name].size() > 1 and name not in tied and empty.dim() > 0
+        own = Slice(tuple(empty.shape), groups[name]) if sliced else None
+        row = math.prod(empty.shape[1:])
+        rows = (
+            range(own.span.start // row, -(-own.span.stop // row)) if own else range(len(empty) if empty.dim() else 1)
+        )
+        if (
+            isinstance(module, Stored)
+            and attribute in module.layouts
+            and (entry.format or module.rank == 3 or module.is_packed(attribute))
+        ):
+            value: Any = read_matrix(entry, module, attribute, device, rows)
+        elif entry.format or not empty.dim():
+            value = entry.whole()[rows.start : rows.stop] if own else entry.whole()
+        elif name in exchanges:
+            value = exchanges[name].ranks.share(entry.shape[0]).take(entry.whole())[rows.start : rows.stop]
         else:
-            value = entries[name].whole().to(device, dtype)
+            value = entry.read(slice(rows.start, rows.stop))
+        value = (own.cut(value, rows.start * row) if own else value).to(device, dtype)
         if isinstance(empty, nn.Parameter):
             value = nn.Parameter(value, requires_grad=empty.requires_grad)
-        value._is_hf_initialized = True
+        vars(value).update({"_is_hf_initialized": True} | ({"resting_slice": own} if own else {}))
         setattr(module, attribute, value)
 
 
 def report_packing(model: Any) -> None:
+    if not is_first_rank():
+        return
     sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
     for _, module, attribute in stored_matrices(model):
         format, shape = module.layouts[attribute]
         if isinstance(format, PackedFormat):
+            shape = shape._replace(experts=getattr(module, "total_experts", 1))
             kind = f"{'expert' if isinstance(module, Experts) else 'dense'} weights as {format.name}"
             amounts = 1, shape.experts * format.expert_bytes(shape), 2 * shape.experts * shape.outputs * shape.inputs
             sizes[kind] = [old + new for old, new in zip(sizes[kind], amounts, strict=True)]

@@ -11,12 +11,16 @@ from transformers.integrations.accelerate import get_device
 
 from ..experts.derived import Mixin
 from ..files import staged
+from ..parallel import Collection, Sharding, Whole, is_first_rank, together
+from ..parallel.ranks import join
 from . import attention
 from .checkpoints import Entry, check_method, open_checkpoint, packed
 from .config import MoeShardConfig, default_base_id
 from .layers import adopt_layers
 from .loading import check_entries, choose_formats, fill, read_matrix, report_packing, stored_matrices
+from .placement import check_training, sharding_for, shards_at_load, whole_layers
 from .quantizer import Quantizer, StoredAs
+from .structure import experts_of
 
 _REFUSED = (
     "quantization_config",
@@ -30,11 +34,14 @@ _REFUSED = (
 
 class MoeShardModel(Mixin, PreTrainedModel):
     trains_new_head = True
+    sharding: Sharding | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.adopt_layers()
         if not any(parameter.is_meta for parameter in self.parameters()):
+            if self.config.shard_options.expert_parallel_size > 1:
+                raise ValueError("load: expert_parallel_size needs from_pretrained, so that all ranks hold one model")
             self._pack_fresh_weights()
 
     @classmethod
@@ -46,6 +53,11 @@ class MoeShardModel(Mixin, PreTrainedModel):
         stored = getattr(config, "quantization_config", None) or {}
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         check_method(stored)
+        if shards_at_load(config.shard_options):
+            join(config.expert_parallel_size)
+            given = kwargs.pop("device_map", None)
+            if given == "auto" or (isinstance(given, dict) and len(set(given.values())) > 1):
+                raise ValueError("load: each rank of a sharded model uses its own device; leave out device_map")
         if not stored and not os.path.isdir(pretrained_model_name_or_path):
             # Refuse a width that cannot be packed before downloading anything.
             with torch.device("meta"):
@@ -58,6 +70,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
 
     def adopt_layers(self) -> None:
         adopt_layers(self)
+        self.base_model.register_forward_pre_hook(_TrainingGuard(self))
         self.loaded_vocab_size = self.config.get_text_config().vocab_size
         if self.config._attn_implementation == "sdpa" and self._can_set_attn_implementation():
             self.config._attn_implementation = attention.NAME
@@ -74,6 +87,11 @@ class MoeShardModel(Mixin, PreTrainedModel):
         for name, module, attribute in stored_matrices(self):
             if name in formats:
                 module.reserve(attribute, formats[name])
+        options = self.config.shard_options
+        kept_whole = whole_layers(self, options)
+        if shards_at_load(options):
+            self.sharding = sharding_for(self)
+            self.sharding.split_experts(experts_of(self), kept_whole, options.overlap_exchange)
         self.config.base_id = self.config.base_id or stored.get("base_id")
         commit = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", paths[0])
         self.config.base_revision = stored.get("base_revision", commit and commit[1])
@@ -84,7 +102,10 @@ class MoeShardModel(Mixin, PreTrainedModel):
     ) -> Any:
         if "_plan" not in vars(model):
             return PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, expected_keys)
-        (entries, report), device_map = model._plan, load_config.device_map or {"": "cpu"}
+        (entries, report), device_map = (
+            model._plan,
+            load_config.device_map or {"": model.sharding.ranks.device if model.sharding else "cpu"},
+        )
         Quantizer.validate_environment(load_config.hf_quantizer, device_map=device_map)
 
         def placement(name: str, dtype: torch.dtype) -> tuple[Any, torch.dtype]:
@@ -108,6 +129,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
             self.config.quantization_config, self.hf_quantizer.quantization_config = described, StoredAs(described)
             self.is_quantized, self.quantization_method = True, packed.METHOD
             self._weight_conversions = []
+        if self.sharding:
+            self.sharding.rest(self.to(self.sharding.ranks.device))
         report_packing(self)
 
     def _pack_fresh_weights(self) -> None:
@@ -117,15 +140,51 @@ class MoeShardModel(Mixin, PreTrainedModel):
                 values = getattr(module, attribute).detach()
                 module.reserve(attribute, formats[name])
                 entry = Entry(tuple(values.shape), values.__getitem__)
-                module.store(attribute, formats[name], read_matrix(entry, module, attribute, values.device))
+                rows = range(len(getattr(module, attribute)))
+                module.store(attribute, formats[name], read_matrix(entry, module, attribute, values.device, rows))
         if formats:
             self.hf_quantizer = Quantizer(StoredAs())
             self.finish_loading()
 
-    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        if self.sharding:
+            raise NotImplementedError("A sharded model cannot be resized: resize and save it on one process first")
+        return super().resize_token_embeddings(*args, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike, is_main_process: bool = True, **kwargs: Any) -> None:
+        """Every rank of a sharded model calls this, and the first writes."""
+        if not self.sharding:
+            return self._write(save_directory, **kwargs) if is_main_process else None
+        with together("save_pretrained"):
+            whole, collection, found = Whole(self), Collection(save_directory), {}
+            for name, tensor in whole.tensors.items():
+                if id(tensor) not in found:
+                    found[id(tensor)] = collection.keep(whole.read(name))
+            if is_first_rank():
+                state = {name: found[id(tensor)] for name, tensor in whole.tensors.items()}
+                self._write(save_directory, **{"max_shard_size": "5GB"} | kwargs | {"state_dict": state})
+
+    def _write(self, folder: str | os.PathLike, **kwargs: Any) -> None:
         if kwargs.get("push_to_hub"):
-            kwargs.setdefault("repo_id", os.path.basename(os.path.abspath(save_directory)))
+            kwargs.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
         variant = kwargs.get("variant") or getattr(self, "_hf_peft_config_loaded", False)
         stale = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
-        with staged(save_directory, () if variant else stale) as stage:
-            super().save_pretrained(str(stage), *args, **kwargs)
+        # With a quantizer present, Transformers ignores the state dict that it is given.
+        quantizer = vars(self).pop("hf_quantizer", None)
+        try:
+            with staged(folder, () if variant else stale) as stage:
+                super().save_pretrained(str(stage), **kwargs)
+        finally:
+            if quantizer:
+                self.hf_quantizer = quantizer
+
+
+class _TrainingGuard:
+    """A hook on the backbone, which every trainer calls, even one that runs the head itself."""
+
+    def __init__(self, model: MoeShardModel) -> None:
+        self.model = model
+
+    def __call__(self, backbone: Any, inputs: Any) -> None:
+        if backbone.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            check_training(self.model)

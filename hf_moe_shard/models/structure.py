@@ -3,6 +3,7 @@
 from torch import nn
 
 from ..experts import Experts
+from ..parallel import local_shape
 
 
 def experts_of(model: nn.Module) -> dict[str, Experts]:
@@ -24,7 +25,7 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
             if weight is None or "shared" in path or "lora_" in path:
                 continue
             named = any(word in path.partition(".")[0] for word in ("gate", "router"))
-            shape = getattr(weight, "ds_shape", weight.shape)
+            shape = local_shape(weight)
             if named and len(shape) == 2 and shape[0] == experts.total_experts:
                 found[stock_name(f"{block}.{path}")] = module
     return found

@@ -1,1 +1,5 @@
-"""Training."""
+"""The trainer, its checkpoints and its routing statistics."""
+
+from .trainer import MoeTrainer, MoeTrainerMixin
+
+__all__ = ["MoeTrainer", "MoeTrainerMixin"]

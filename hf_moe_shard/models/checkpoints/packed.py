@@ -21,6 +21,7 @@ def describe(model: nn.Module, base_id: str, base_revision: str | None) -> dict[
     for prefix, module in model.named_modules():
         for name, (format, shape) in module.layouts.items() if isinstance(module, Stored) else ():
             if isinstance(format, PackedFormat):
+                shape = shape._replace(experts=getattr(module, "total_experts", 1))
                 groups[format, shape[3 - module.rank :]].append(f"{prefix}.{name}")
     weights = [{"format": f.to_dict(), "shape": list(shape), "names": names} for (f, shape), names in groups.items()]
     described = {"quant_method": METHOD, "version": VERSION, "base_id": base_id, "base_revision": base_revision}

@@ -1,0 +1,124 @@
+"""The command's flags."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+MAX_YAML_BYTES = 1 << 20
+DTYPES = ["auto", "bfloat16", "float16", "float32"]
+
+
+def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
+    """The subcommand, its options, and the flags that `train` passes on to the trainer."""
+    parser = argparse.ArgumentParser("hf-moe-shard", description="Fine-tune and run Mixture-of-Experts models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (add_flags, summary) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    if argv[:1] == ["train"]:
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        early.add_argument("--config")
+        if path := early.parse_known_args(argv)[0].config:
+            argv = ["train", *_flags_from_yaml(Path(path)), *argv[1:]]
+    options, rest = parser.parse_known_args(argv)
+    if rest and options.command != "train":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options.command, options, rest
+
+
+def _flag(group: Any, name: str, help: str, *aliases: str, **settings: Any) -> None:
+    if settings.get("type") is bool:
+        settings |= {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+    if "default" in settings:
+        help += " (default: %(default)s)"
+    spellings = dict.fromkeys(f"--{form}" for word in (name, *aliases) for form in (word, word.replace("_", "-")))
+    group.add_argument(*spellings, dest=name, help=help, **settings)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "yes", "1")
+
+
+def _loading(parser: argparse.ArgumentParser) -> None:
+    group, formats = parser.add_argument_group("loading"), ["auto", "float", "nf4"]
+    _flag(group, "expert_format", "how to hold the experts; auto keeps what is stored", choices=formats, default="auto")
+    _flag(group, "dense_format", "the same for attention and shared experts", choices=formats, default="auto")
+    _flag(group, "nf4_block_size", "values per scale (default: 64)", type=int)
+    _flag(group, "nf4_double_quant", "quantize the scales too", type=bool)
+    _flag(group, "dtype", "the dtype to compute in", choices=DTYPES, default="auto")
+    _flag(group, "revision", "the model's revision on the Hub")
+    _flag(group, "base_id", "the base's name in adapters, if not the Hub id or the folder's name")
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Any field of TRL's SFTConfig, and so of TrainingArguments, is a flag too: --learning_rate, --max_steps, "
+        "--num_train_epochs, --per_device_train_batch_size, --max_length, --push_to_hub and the rest."
+    )
+    _flag(parser, "model", "a Hub id or a folder", "model_name_or_path", required=True)
+    _flag(parser, "data", "a JSONL, JSON, CSV or Parquet file, or a Hub dataset", "dataset_name", required=True)
+    _flag(parser, "output", "the folder for the adapter and its checkpoints", "output_dir", required=True)
+    _flag(parser, "eval_data", "held-out data, in the same form")
+    _flag(parser, "dataset_config", "a Hub dataset's subset")
+    _flag(parser, "split", "a Hub dataset's split for --data", default="train")
+    _flag(parser, "eval_split", "the same for --eval_data", default="test")
+    _flag(parser, "config", "a YAML file of any of these flags; the command line overrides it")
+    _flag(parser, "resume", "go on from the last checkpoint in --output", type=bool)
+    _loading(parser)
+    lora = parser.add_argument_group("adapter")
+    _flag(lora, "lora_r", "rank", "rank", type=int, default=16)
+    _flag(lora, "lora_alpha", "alpha (default: twice the rank)", type=float)
+    _flag(lora, "lora_dropout", "dropout on the adapter's input", type=float, default=0.0)
+    _flag(lora, "expert_r", "the experts' rank, if it differs", type=int)
+    _flag(lora, "use_rslora", "scale by alpha over the rank's square root", type=bool)
+    _flag(lora, "target_router", "adapt the routers too", type=bool)
+    _flag(lora, "target_modules", "dense layers to adapt, or all-linear (default: attention)", nargs="*")
+    _flag(lora, "full_finetune", "train the float weights themselves, with no adapter", type=bool)
+    ranks = parser.add_argument_group("several ranks, under torchrun or accelerate launch")
+    _flag(ranks, "expert_parallel_size", "ranks to split each layer's experts over", type=int, default=1)
+    _flag(ranks, "engine", "what shards the rest", choices=["auto", "zero3", "fsdp2"], default="auto")
+    _flag(ranks, "whole_layers", "MoE layers to keep whole on every rank", type=int, nargs="*")
+
+
+_COMMANDS = {"train": (_train, "fine-tune a model with a LoRA on every expert")}
+
+
+def _flags_from_yaml(path: Path) -> list[str]:
+    """As flags, so that one parser gives both their types: YAML reads 1e-4 as text."""
+    import yaml
+
+    try:
+        if path.stat().st_size > MAX_YAML_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MB, too large for a config")
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(path.read_bytes())):
+            raise ValueError(f"{path} uses a YAML alias; write the value out")
+        # The base loader leaves every value as text, so that `no` and `010` stay what they look like.
+        settings = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold `flag: value` lines")
+    flags = []
+    for name, value in settings.items():
+        flag = f"--{name.strip().lower()}"
+        if isinstance(value, list):
+            flags += [flag, *map(str, value)]
+        elif isinstance(value, dict):
+            flags.append(f"{flag}={json.dumps(_typed(value))}")
+        elif value not in ("", "null", "~"):
+            flags.append(f"{flag}={value}")
+    return flags
+
+
+def _typed(value: Any) -> Any:
+    """Values inside a nested setting meet no parser, so they are typed here."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return value

@@ -1,0 +1,21 @@
+"""Loading what the flags name."""
+
+from argparse import Namespace
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ..models.config import OPTION_NAMES, MoeShardConfig
+
+
+def load_config(options: Namespace) -> Any:
+    given = {name: value for name in OPTION_NAMES if (value := getattr(options, name, None)) is not None}
+    return MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
+
+
+def load_tokenizer(options: Namespace) -> Any:
+    return AutoTokenizer.from_pretrained(options.model, revision=options.revision, trust_remote_code=False)
+
+
+def load_model(options: Namespace, config: Any, **loading: Any) -> Any:
+    return AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=options.dtype, **loading)

@@ -1,0 +1,139 @@
+"""`hf-moe-shard train`"""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import HfArgumentParser
+from transformers.trainer_utils import get_last_checkpoint
+
+from ..adapters import ExpertLoraConfig
+from ..parallel import is_first_rank
+from ..training import MoeTrainerMixin
+from .loading import load_config, load_model, load_tokenizer
+
+try:
+    from trl import SFTConfig, SFTTrainer
+
+    from .data import read_examples
+except ModuleNotFoundError as error:
+    raise ImportError(f"train needs {error.name}: install this package with its `train` extra") from None
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer(MoeTrainerMixin, SFTTrainer):
+    def _prepare_dataset(
+        self, dataset: Any, tokenizer: Any, args: Any, packing: bool, formatting: Any, name: str
+    ) -> Any:
+        """TRL cuts and drops long examples without a word, so tokenize first and count them."""
+        limit, args.max_length = args.max_length, None
+        try:
+            dataset = super()._prepare_dataset(dataset, tokenizer, args, False, formatting, name)
+        finally:
+            args.max_length = limit
+        cut = dropped = tokens = 0
+        for labels in dataset["labels"]:
+            kept = labels if packing and args.packing_strategy != "bfd" else labels[:limit]
+            unlabelled = all(label == -100 for label in kept)
+            cut, dropped, tokens = (
+                cut + (len(kept) < len(labels) and not unlabelled),
+                dropped + unlabelled,
+                tokens + len(kept),
+            )
+        if dropped == len(dataset):
+            raise ValueError(f"No {name} example has anything to learn in its first {limit} tokens: raise --max_length")
+        _say(
+            f"{name}: {len(dataset):,} examples, {tokens:,} tokens; {cut:,} cut and {dropped:,} dropped at --max_length {limit}"
+        )
+        return super()._prepare_dataset(dataset, tokenizer, args, packing, None, name)
+
+
+def run(options: Namespace, *flags: str) -> None:
+    args = _training_arguments(options, flags)
+    checkpoint = _checkpoint_to_resume(options, args)
+    field, args.dataset_text_field = args.dataset_text_field, "text"
+    data = read_examples(options.data, options.split, options.dataset_config, field)
+    held_out = options.eval_data and read_examples(options.eval_data, options.eval_split, options.dataset_config, field)
+    config, tokenizer, lora = load_config(options), load_tokenizer(options), _lora(options)
+    if "tools" in data.column_names and not (tokenizer.chat_template or args.chat_template_path):
+        raise ValueError(
+            f"The data holds conversations, but {options.model} has no chat template: pass --chat_template_path"
+        )
+
+    model = load_model(options, config, device_map=args.device)
+    trainer = Trainer(
+        model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
+    )
+    trainer.train(checkpoint)
+    if held_out:
+        _say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
+    trainer.save_model()
+    _say(f"Saved to {args.output_dir}")
+
+
+def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
+    on_gpu = torch.accelerator.is_available()
+    parser = HfArgumentParser(SFTConfig, prog="hf-moe-shard train", usage="see hf-moe-shard train --help")
+    parser.set_defaults(
+        output_dir=options.output,
+        learning_rate=2e-5 if options.full_finetune else 2e-4,
+        use_cpu=not on_gpu,
+        # The model's own dtype decides the precision, unless --bf16 or --fp16 asks for autocast.
+        bf16=False,
+        dataloader_pin_memory=on_gpu,
+    )
+    args, unknown = parser.parse_args_into_dataclasses(
+        list(flags), return_remaining_strings=True, look_for_args_file=False
+    )
+    if unknown:
+        raise ValueError(f"Unknown flags: {' '.join(unknown)}")
+    return args
+
+
+def _checkpoint_to_resume(options: Namespace, args: Any) -> str | None:
+    output, named = Path(args.output_dir), args.resume_from_checkpoint
+    if output.exists() and not output.is_dir():
+        raise ValueError(f"{output} is a file, and --output needs a folder")
+    last = get_last_checkpoint(output) if output.is_dir() else None
+    if named and named.lower() not in ("true", "false"):
+        if not Path(named, "trainer_state.json").is_file():
+            raise ValueError(f"{named} is not a checkpoint")
+        return named
+    if options.resume or (named or "").lower() == "true":
+        if last is None:
+            raise ValueError(f"There is no checkpoint in {output} to resume")
+        return last
+    if last or any(output.glob("*.safetensors")):
+        raise ValueError(f"{output} holds another run: pass --resume to go on with it, or choose another --output")
+    return None
+
+
+def _lora(options: Namespace) -> ExpertLoraConfig | None:
+    if options.full_finetune:
+        if "nf4" in (options.expert_format, options.dense_format):
+            raise ValueError("--full_finetune trains float weights, so it cannot be combined with nf4")
+        return None
+    if (
+        min(options.lora_r, 1 if options.expert_r is None else options.expert_r) < 1
+        or not 0 <= options.lora_dropout < 1
+    ):
+        raise ValueError("A rank must be at least 1, and --lora_dropout at least 0 and below 1")
+    alpha = options.lora_alpha or 2 * options.lora_r
+    return ExpertLoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_r,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_dropout=options.lora_dropout,
+        expert_r=options.expert_r,
+        use_rslora=bool(options.use_rslora),
+        target_router=bool(options.target_router),
+        target_modules="all-linear" if options.target_modules == ["all-linear"] else options.target_modules,
+    )
+
+
+def _say(message: str) -> None:
+    if is_first_rank():
+        logger.info(message)

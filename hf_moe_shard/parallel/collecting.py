@@ -1,0 +1,66 @@
+"""Bringing a sharded model's tensors to the rank that writes them."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .ranks import is_first_rank
+
+IN_MEMORY_BYTES = 2 << 30
+ARRIVAL_TIMEOUT = timedelta(minutes=5)
+
+
+class Collection:
+    """Keeps tensors on the first rank only: in memory at first, then in files that are mapped and already unlinked."""
+
+    def __init__(self, near: str | os.PathLike | None = None, everywhere: bool = False) -> None:
+        self.keeps, self.held, self.folder = everywhere or is_first_rank(), 0, near
+        while self.folder is not None and not os.path.isdir(self.folder):
+            self.folder = os.path.dirname(os.path.abspath(self.folder))
+
+    def keep(self, value: Tensor) -> Tensor:
+        if not self.keeps:
+            return torch.empty_like(value, device="meta")
+        self.held += value.nbytes
+        if self.held <= IN_MEMORY_BYTES or not value.nbytes or not hasattr(os, "posix_fallocate"):
+            return value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".partial-") as file:
+            # A full disk is then an error here, not a signal later.
+            os.posix_fallocate(file.fileno(), 0, value.nbytes)
+            mapped = torch.from_file(file.name, shared=True, size=value.numel(), dtype=value.dtype)
+        return mapped.view(value.shape).copy_(value)
+
+
+@cache
+def control_group(world: Any) -> Any:
+    """Gloo, unlike NCCL, can say which rank did not come."""
+    return dist.new_group(backend="gloo")
+
+
+@contextmanager
+def together(what: str) -> Iterator[None]:
+    """A block that every rank must enter, and that fails on all of them if it fails on one."""
+    group = control_group(dist.group.WORLD)
+    try:
+        dist.monitored_barrier(group, ARRIVAL_TIMEOUT)
+    except RuntimeError as error:
+        raise RuntimeError(f"gather: {what} must be called on every rank of a sharded model: {error}") from None
+    failure: Exception | None = None
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        failure = error
+    reports: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, failure and f"rank {dist.get_rank()}: {failure}", group)
+    if failure:
+        raise failure
+    if any(reports):
+        raise RuntimeError(f"{what} failed on {next(filter(None, reports))}")

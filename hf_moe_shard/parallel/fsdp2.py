@@ -1,0 +1,64 @@
+"""PyTorch's FSDP2, on the same experts and exchange."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from .sharding import Sharding
+from .tensors import expert_parameters, resident
+
+
+def shard(base: Any, sharding: Sharding) -> None:
+    ranks = sharding.ranks
+    world = DeviceMesh.from_group(dist.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
+    replicas = DeviceMesh.from_group(ranks.replica_group, ranks.device.type)
+    owned = {id(base.get_parameter(name)) for name in expert_parameters(base)}
+    uses = [id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False)]
+    tied = {key for key in uses if uses.count(key) > 1} if len(set(uses)) < len(uses) else set()
+
+    def wrap(module: nn.Module, mesh: DeviceMesh, **options: Any) -> None:
+        sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
+        # Gloo has no averaging reduction.
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    for unit in sharding.hand_over(base, "fsdp2"):
+        for parameter in unit.parameters():
+            if parameter.requires_grad:
+                # FSDP2 takes each rank's own copy, and an adapter was drawn differently on each.
+                group = ranks.replica_group if id(parameter) in owned else dist.group.WORLD
+                dist.broadcast(parameter.data, dist.get_global_rank(group, 0), group=group)  # type: ignore[arg-type]
+        for experts in _outermost_holders(unit, owned):
+            wrap(experts, replicas, ignored_params={p for p in experts.parameters() if id(p) not in owned})
+        # A tied embedding and head must share a wrapper, which is the whole model's.
+        if not any(id(parameter) in tied for parameter in unit.parameters()):
+            wrap(unit, world)
+    wrap(base, world)
+
+
+def _outermost_holders(module: nn.Module, owned: set[int]) -> list[nn.Module]:
+    """Each experts module, with the adapter layers around it."""
+    base = module.get_base_layer() if hasattr(module, "lora_A") else module  # type: ignore[operator]
+    if any(id(parameter) in owned for parameter in base.parameters(recurse=False)):
+        return [module]
+    return [found for child in module.children() for found in _outermost_holders(child, owned)]
+
+
+def finish_gradients(model: nn.Module, limit: float, device: torch.device) -> Tensor:
+    """Call once a step. Clips by the norm over all ranks' experts, which the ranks of one mesh do not see."""
+    # An expert's gradient sums the tokens of its whole group, and FSDP2 has averaged over its replicas only.
+    # (FSDP2's own divide factor is applied twice on a mesh of one rank.)
+    for name, exchange in expert_parameters(model).items():
+        if (grad := model.get_parameter(name).grad) is not None:
+            resident(grad).div_(exchange.ranks.expert_size)
+    shards = [resident(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    norms = [torch.linalg.vector_norm(shard, dtype=torch.float32) for shard in shards]
+    total = torch.stack([*norms, torch.zeros((), device=device)]).square().sum()
+    dist.all_reduce(total)
+    norm = total.sqrt()
+    if limit != float("inf") and shards:
+        torch._foreach_mul_(shards, (limit / (norm + 1e-6)).clamp(max=1))
+    return norm

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from hf_moe_shard.cli.data import read_examples
+
+CLEAN = [{"prompt": "007", "completion": "NA"}, {"prompt": 'Say "é, ü";\nthen', "completion": "1.50"}]
+CSV = 'prompt,completion\n007,NA\n"Say ""é, ü"";\nthen",1.50\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
+
+
+def read(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_examples(str(tmp_path / name)).to_list()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("a.csv", 'Exported data;\n;\n Prompt ;COMPLETION\n\n007;NA\n;\n"Say ""é, ü"";\nthen";1.50\n\n'),
+        ("a.tsv", 'id\tcompletion\tprompt\n1\tNA\t007\n2\t1.50\t"Say ""é, ü"";\nthen"'),
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"')),
+        ("a.json", JSONL.replace('"1.50"', "1.50")),
+        ("a.json", json.dumps(CLEAN, indent=2)),
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, name, text):
+    assert read(tmp_path, name, text) == CLEAN
+
+
+def test_parquet_and_a_dataset_folder(tmp_path):
+    Dataset.from_list(CLEAN).to_parquet(tmp_path / "train.parquet")
+    assert read_examples(str(tmp_path / "train.parquet")).to_list() == CLEAN
+    assert read_examples(str(tmp_path)).to_list() == CLEAN
+
+
+def test_one_column_keeps_its_commas(tmp_path):
+    assert read(tmp_path, "a.csv", "Text\none, two; three\n2024-01-02\n") == [
+        {"text": "one, two; three"},
+        {"text": "2024-01-02"},
+    ]
+
+
+def test_conversations(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": {"n": 2}}}]}
+    rows = [{"messages": [{"Role": "User", "content": 42}, call]}, {"messages": [{"role": "user", "content": "x"}]}]
+    first, second = read(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert first["messages"] == [{"role": "user", "content": "42"}, call | {"content": ""}]
+    assert second["messages"] == rows[1]["messages"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", CSV + "a,b,c\n", "line 5: there are more cells"),
+        ("a.csv", CSV + "a,\n", "line 5, completion: expected text"),
+        ("a.csv", CSV + 'a,"b\nc,d\n', "line 5: unexpected end"),
+        ("a.csv", "question,answer\na,b\n", "none of the first 20 lines is a header"),
+        ("a.csv", "text,Text\na,b\n", "two columns are named text"),
+        ("a.csv", CSV.encode("latin-1"), "line 3: this is not UTF-8"),
+        ("a.jsonl", JSONL + "{oops\n", "line 3: this is not valid JSON"),
+        ("a.jsonl", JSONL + '{"prompt": "a", "completion": null}', "line 3: expected the columns"),
+        ("a.jsonl", JSONL + '{"text": "a"}', "line 3: .* cannot be mixed"),
+        ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "line 1, messages: a message needs"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.jsonl", "\n", "holds no examples"),
+        ("a.xlsx", "", "expected a .jsonl"),
+    ],
+)
+def test_a_problem_is_named_with_its_row(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, name, text)

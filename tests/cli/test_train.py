@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+
+from hf_moe_shard.cli import main
+from tests.families import load_stock
+from tests.ranks import free_port
+from tests.runs import read_weights
+
+
+@pytest.fixture
+def command(checkpoint, tmp_path):
+    rows = [[{"role": "user", "content": "x" * n}, {"role": "assistant", "content": "yes"}] for n in range(1, 17)]
+    data = tmp_path / "data.jsonl"
+    data.write_text("\n".join(json.dumps({"prompt": row[:1], "completion": row[1:]}) for row in rows))
+    return ["train", "--model", checkpoint(), "--data", str(data), "--output", str(tmp_path / "out")]
+
+
+def test_flags_override_yaml_and_the_run_resumes(command, tmp_path, checkpoint, caplog):
+    (tmp_path / "run.yaml").write_text(
+        "\ufeffexpert_format: nf4\r\nlearning_rate: 1e-2\r\nlora_r: 2\r\neval_strategy: no\r\n"
+    )
+    command += [
+        "--config",
+        str(tmp_path / "run.yaml"),
+        "--lora-r",
+        "3",
+        "--max_length",
+        "20",
+        "--eval_data",
+        command[4],
+    ]
+    main([*command, "--max_steps", "2"])
+    assert "16 examples" in caplog.text and "3 cut and 2 dropped" in caplog.text
+    assert PeftModel.from_pretrained(load_stock(checkpoint()), tmp_path / "out").peft_config["default"].r == 3
+
+    with pytest.raises(SystemExit, match="holds another run"):
+        main(command)
+    main([*command, "--max_steps", "4", "--resume"])
+    assert json.loads((tmp_path / "out/checkpoint-4/trainer_state.json").read_text())["global_step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--learning_rat", "1"], "Unknown flags: --learning_rat"),
+        (["--data", "absent.jsonl"], "No such file"),
+        (["--resume"], "no checkpoint"),
+        (["--max_length", "2"], "raise --max_length"),
+        (["--target_modules", "nope"], "'nope' matches nothing"),
+        (["--lora_r", "0"], "at least 1"),
+    ],
+)
+def test_bad_input(command, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        main([*command, *flags])
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, contextlib\nfrom hf_moe_shard.cli import main\n"
+    script += "with contextlib.suppress(SystemExit): main(['train', '--help'])\nsys.exit('torch' in sys.modules)"
+    assert "--expert_format" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_two_torchrun_nodes(command, tmp_path):
+    """The same adapter as one process."""
+    command += ["--expert_format", "nf4", "--max_steps", "2", "--adam_epsilon", "1e-4", "--router_aux_loss_coef", "0"]
+    main([*command, "--output", str(tmp_path / "one"), "--per_device_train_batch_size", "8"])
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    sharded = ["-m", "hf_moe_shard", *command, "--expert_parallel_size", "2", "--per_device_train_batch_size", "4"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    nodes = [subprocess.Popen([*launch, f"--node-rank={rank}", *sharded], env=environment) for rank in range(2)]
+    try:
+        assert [node.wait(240) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+    torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(tmp_path / "one"), rtol=0, atol=1e-5)

@@ -1,0 +1,88 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_moe_shard.kernels import LogitTransform
+from hf_moe_shard.models import loss
+from tests.families import VOCABULARY, adapt, batch, load, load_stock
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(loss, "MIN_CHUNK_TOKENS", 4)
+
+
+class LogitRows(TorchDispatchMode):
+    most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor) and out.shape[-1:] == (VOCABULARY,):
+            self.most = max(self.most, out.numel() // VOCABULARY)
+        return out
+
+
+def test_only_a_chunk_of_logits_ever_exists(checkpoint):
+    model = adapt(load(checkpoint("granitemoe"), expert_format="nf4")).train()
+    with LogitRows() as rows:
+        model(**batch()).loss.backward()
+    assert rows.most == 4
+
+
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_smoothing_ignore_index_and_a_head_bias(checkpoint, skip_logits):
+    ours, stock = load(checkpoint("granitemoe")), load_stock(checkpoint("granitemoe"))
+    for model in (ours, stock):
+        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, VOCABULARY))
+    ids = batch()["input_ids"]
+    ignored = int(ids[0, 4])
+    out = ours(ids, labels=ids, ignore_index=ignored, label_smoothing=0.2, skip_logits=skip_logits)
+    expected = F.cross_entropy(stock(ids).logits[:, :-1].mT, ids[:, 1:], ignore_index=ignored, label_smoothing=0.2)
+
+    torch.testing.assert_close(out.loss, expected)
+    assert out.num_tokens == (ids[:, 1:] != ignored).sum()
+    torch.testing.assert_close(out.loss_sum, expected * out.num_tokens)
+    grads = [torch.autograd.grad(x, list(m.parameters())) for x, m in ((out.loss, ours), (expected, stock))]
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("total", [None, 0])
+def test_no_labels_give_zero_loss_and_gradients(checkpoint, total):
+    model, inputs = adapt(load(checkpoint()), target_router=True).train(), batch()
+    inputs["labels"][:] = -100
+    out = model(**inputs, num_items_in_batch=total, output_router_logits=True)
+    out.loss.backward()
+    assert out.loss == 0
+    assert not any(p.grad.any() for p in model.parameters() if p.requires_grad)
+
+
+def test_the_auxiliary_loss_does_not_grow_with_accumulation(checkpoint):
+    model = load(checkpoint(), output_router_logits=True).train()
+    whole = model(**batch())
+    parts = [model(**batch(), num_items_in_batch=4 * whole.num_tokens).loss for _ in range(4)]
+    assert whole.loss > whole.loss_sum / whole.num_tokens + 0.1
+    torch.testing.assert_close(sum(parts), whole.loss)
+
+
+def test_logits_reach_whoever_asks(checkpoint):
+    model, inputs = load(checkpoint("granitemoe")).train(), batch()
+    expected = load_stock(checkpoint("granitemoe"))(**inputs).logits
+    for logits in (model(**inputs).logits, model(**inputs)["logits"], model(**inputs, return_dict=False)[1]):
+        torch.testing.assert_close(logits, expected)
+    assert "logits" in model.eval()(**inputs)
+
+
+@pytest.mark.parametrize("label", [VOCABULARY, -3])
+def test_a_label_outside_the_vocabulary(checkpoint, label):
+    inputs = batch()
+    inputs["labels"][1, 2] = label
+    with pytest.raises(ValueError, match="token ids below 131"):
+        load(checkpoint()).train()(**inputs)
+
+
+def test_the_familys_transform_is_recognised_or_refused():
+    probe = torch.tensor([[loss._PROBE]])
+    assert loss.fit_transform(torch.tanh(probe * 0.5 / 30) * 30) == pytest.approx(LogitTransform(0.5, 30))
+    assert loss.fit_transform(probe.clamp(-5, 5)) is None

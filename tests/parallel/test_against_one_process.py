@@ -1,0 +1,87 @@
+"""Training on real ranks gives what stock Trainer gives on one process."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import Trainer
+
+from tests.ranks import on_ranks
+from tests.runs import Run, assert_same_run, read_weights, train
+
+NF4 = {"expert_format": "nf4", "dense_format": "nf4"}
+# One step of plain descent at rate one saves the raw gradient, as the change in each weight.
+RAW_GRADIENT = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0, "weight_decay": 0}
+
+
+def compare(tmp_path, run, world, tolerance=1e-5, args=None, **placement):
+    expected = train(replace(run, output=tmp_path / "one"), Trainer)
+    spread = replace(run, output=tmp_path / "many", options=run.options | placement, args=run.args | (args or {}))
+    for logs in on_ranks(world, train, spread):
+        assert_same_run(logs, spread.output, expected, tmp_path / "one", tolerance)
+    return logs
+
+
+LAYOUTS = [("zero3", 2, 1), ("zero3", 1, 2), ("zero3", 2, 2), ("zero3", 4, 1), ("fsdp2", 2, 2), ("fsdp2", 2, 1)]
+
+
+@pytest.mark.parametrize(("engine", "experts", "data"), LAYOUTS)
+@pytest.mark.parametrize("args", [{"gradient_checkpointing": True}, RAW_GRADIENT], ids=["adamw", "raw-gradient"])
+def test_lora(checkpoint, tmp_path, engine, experts, data, args):
+    """Six experts do not split evenly over four ranks, and the model has a dense layer and shared experts."""
+    run = Run(checkpoint("qwen2_moe"), "", NF4, {"target_modules": "all-linear", "target_router": True}, args)
+    logs = compare(tmp_path, run, experts * data, expert_parallel_size=experts, engine=engine)
+    assert logs[0]["grad_norm"] > 0.5, "clipping never acted"
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_full_fine_tuning(checkpoint, tmp_path, engine, family):
+    """Granite ties its embeddings; gpt-oss has transposed experts with biases."""
+    compare(tmp_path, Run(checkpoint(family), "", lora=None), 4, expert_parallel_size=2, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_a_whole_layer_overlap_and_an_adapted_head(checkpoint, tmp_path, engine):
+    lora = {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}
+    run = Run(checkpoint(), "", NF4, lora, {"gradient_checkpointing": True})
+    compare(tmp_path, run, 2, expert_parallel_size=2, engine=engine, whole_layers=[0], overlap_exchange=True)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_experts_only_with_ranks_that_have_no_labels(checkpoint, tmp_path, engine):
+    run = Run(checkpoint(), "", NF4, {"target_modules": []}, {"train_sampling_strategy": "sequential"})
+    compare(tmp_path, replace(run, unlabelled=(2, 3, 4, 5, 6, 7)), 2, expert_parallel_size=2, engine=engine)
+
+
+def test_plain_ddp(checkpoint, tmp_path):
+    compare(tmp_path, Run(checkpoint(), "", NF4), 2)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {
+            "deepspeed": {
+                "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}},
+                "train_batch_size": "auto",
+                "train_micro_batch_size_per_gpu": "auto",
+                "gradient_accumulation_steps": "auto",
+            }
+        },
+        {"fsdp": True},
+    ],
+    ids=["deepspeed", "fsdp"],
+)
+@pytest.mark.parametrize("experts", [1, 2])
+def test_an_engine_named_in_the_arguments_after_loading(checkpoint, tmp_path, args, experts):
+    compare(tmp_path, Run(checkpoint(), "", NF4), 2, args=args, expert_parallel_size=experts)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_bf16_keeps_adapters_in_fp32(checkpoint, tmp_path, engine):
+    run = Run(checkpoint(num_experts_per_tok=6), "", NF4 | {"dtype": torch.bfloat16})
+    compare(tmp_path, run, 2, tolerance=2e-2, expert_parallel_size=2, engine=engine)
+    for weight in read_weights(tmp_path / "many/final").values():
+        assert weight.dtype == torch.float32
+        assert not torch.equal(weight, weight.bfloat16().float())

@@ -1,0 +1,86 @@
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer
+
+from hf_moe_shard import MoeTrainer
+from tests.ranks import on_ranks
+from tests.runs import Run, assert_same_run, read_weights, train
+
+SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+
+
+def placed(run, output, experts, engine, **changes):
+    return replace(
+        run, output=output, options=run.options | {"expert_parallel_size": experts, "engine": engine}, **changes
+    )
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+def test_a_run_moves_between_layouts(checkpoint, tmp_path, lora):
+    """One step each on one process, ZeRO-3 with an uneven split, FSDP2, and one process again."""
+    options = {} if lora is None else {"expert_format": "nf4"}
+    run = Run(checkpoint(), tmp_path / "whole", options, lora, SAVING | {"save_steps": 1})
+    expected = train(run)
+    first = placed(run, tmp_path / "a", 4, "zero3", resume=str(tmp_path / "whole/checkpoint-1"))
+    second = placed(run, tmp_path / "b", 2, "fsdp2", resume=str(tmp_path / "a/checkpoint-2"))
+    third = replace(run, output=tmp_path / "c", resume=str(tmp_path / "b/checkpoint-3"))
+    assert_same_run(on_ranks(4, train, first)[0], first.output, expected, run.output)
+    assert_same_run(on_ranks(2, train, second)[0], second.output, expected, run.output)
+    assert_same_run(train(third, MoeTrainer if lora is None else Trainer), third.output, expected, run.output)
+    if lora is not None:
+        assert all("lora_" in key for key in read_weights(tmp_path / "a/checkpoint-2"))
+
+
+class DiesWhileSaving(MoeTrainer):
+    def _save_rng_state(self, output_dir):
+        if self.state.global_step == 4:
+            os._exit(9)
+        super()._save_rng_state(output_dir)
+
+
+def test_a_kill_during_a_save_leaves_the_last_checkpoint(checkpoint, tmp_path):
+    """Full fine-tuning in bf16 with dropout, so the fp32 master weights and the random state must come back too."""
+    options = {"dtype": torch.bfloat16}
+    run = Run(checkpoint(attention_dropout=0.1), "", options, None, SAVING | {"save_total_limit": 1})
+    whole, broken = (placed(run, tmp_path / name, 2, "zero3") for name in ("whole", "broken"))
+    expected = on_ranks(2, train, whole)[0]
+
+    assert on_ranks(2, train, broken, DiesWhileSaving, may_fail=True) == [None, None]
+    assert [path.name for path in broken.output.glob("checkpoint-*")] == ["checkpoint-2"]
+    logs = on_ranks(2, train, replace(broken, resume=True))[0]
+    assert_same_run(logs, broken.output, expected, whole.output, tolerance=0)
+    assert sorted(path.name for path in broken.output.iterdir()) == ["checkpoint-4", "final"]
+
+
+class ExpertsOnly(Run):
+    def model(self):
+        model = super().model()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("experts" in name)
+        return model
+
+
+def test_frozen_weights_stay_out_of_checkpoints(checkpoint, tmp_path):
+    run = ExpertsOnly(checkpoint(), tmp_path / "whole", lora=None, args=SAVING)
+    expected = train(run)
+    assert all("experts" in key for key in load_file(tmp_path / "whole/checkpoint-2/trained.safetensors"))
+    resumed = replace(run, output=tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
+    assert_same_run(train(resumed), resumed.output, expected, run.output, tolerance=0)
+
+
+def test_a_resume_that_would_not_be_exact_is_refused(checkpoint, tmp_path):
+    run = Run(checkpoint(), tmp_path, args=SAVING)
+    train(run)
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    with pytest.raises(ValueError, match="took 8 examples a step and this run takes 4"):
+        train(replace(run, resume=True, args=SAVING | {"gradient_accumulation_steps": 1}))
+    with pytest.raises(ValueError, match=r"scale of .* the adapter has 2\.0, the model has 4\.0"):
+        train(replace(run, resume=True, lora={"lora_alpha": 16}))
+    (tmp_path / "checkpoint-2/optimizer.pt").unlink()
+    with pytest.raises(ValueError, match=r"no optimizer\.pt"):
+        train(replace(run, resume=True))

@@ -1,0 +1,124 @@
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from transformers import Trainer
+from trl import SFTConfig, SFTTrainer
+
+from hf_moe_shard import ExpertLoraConfig, MoeTrainer, MoeTrainerMixin
+from tests.families import load, load_stock, tiny_tokenizer
+from tests.runs import OnStep, Run, arguments, assert_same_run, examples, read_weights, train
+
+NF4 = {"expert_format": "nf4"}
+SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+
+
+class OnStockModel(Run):
+    def model(self):
+        super().model().save_pretrained(f"{self.output}/start")
+        stock = load_stock(self.path, like=load(self.path, **self.options))
+        return PeftModel.from_pretrained(stock, f"{self.output}/start", is_trainable=True)
+
+
+@pytest.mark.parametrize("kind", [Trainer, MoeTrainer])
+@pytest.mark.parametrize("args", [{"gradient_checkpointing": True}, {"label_smoothing_factor": 0.1}], ids=str)
+def test_a_run_matches_the_stock_stack(checkpoint, tmp_path, kind, args):
+    stock = OnStockModel(checkpoint("granitemoe"), tmp_path / "stock", NF4, args=args)
+    ours = Run(stock.path, tmp_path / "ours", NF4, args=args)
+    assert_same_run(train(ours, kind), ours.output, train(stock, Trainer), stock.output)
+
+
+@pytest.mark.parametrize("kind", [Trainer, MoeTrainer])
+def test_resume_is_exact(checkpoint, tmp_path, kind):
+    run = Run(checkpoint(), tmp_path / "whole", NF4, {"lora_dropout": 0.2}, SAVING)
+    expected = train(run, kind)
+    resumed = replace(run, output=tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
+    assert_same_run(train(resumed, kind), resumed.output, expected, run.output, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", [Trainer, MoeTrainer])
+def test_evaluation_gives_metrics_the_logits(checkpoint, tmp_path, kind):
+    def metrics(prediction):
+        return {"mean_logit": prediction.predictions.mean()}
+
+    ours = Run(checkpoint(), tmp_path, NF4).trainer(kind, compute_metrics=metrics).evaluate()
+    stock = OnStockModel(checkpoint(), tmp_path, NF4).trainer(Trainer, compute_metrics=metrics).evaluate()
+    for key in ("eval_loss", "eval_mean_logit"):
+        assert ours[key] == pytest.approx(stock[key], abs=1e-5)
+
+
+class MixedSFT(MoeTrainerMixin, SFTTrainer):
+    pass
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_sft_trainer_takes_the_config_and_the_mixin_changes_no_result(checkpoint, tmp_path, bf16):
+    data, losses = Dataset.from_list([{"input_ids": row["input_ids"]} for row in examples()]), []
+    for kind in (SFTTrainer, MixedSFT):
+        args = arguments(
+            tmp_path, SFTConfig, bf16=bf16, gradient_accumulation_steps=1, num_train_epochs=2, max_steps=-1
+        )
+        setup = {"processing_class": tiny_tokenizer(), "peft_config": ExpertLoraConfig(r=4), "eval_dataset": data}
+        trainer = kind(load(checkpoint(), **NF4), args, train_dataset=data, **setup)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        losses.append(trainer.evaluate()["eval_loss"])
+        assert losses[-1] < before - 0.2
+    assert losses[0] == pytest.approx(losses[1], abs=0.05 if bf16 else 1e-4)
+
+
+def test_a_packed_model_without_an_adapter_is_refused(checkpoint, tmp_path):
+    with pytest.raises(ValueError, match="attach trainable adapters"):
+        Run(checkpoint(), tmp_path, NF4, lora=None).trainer()
+
+
+def test_a_base_that_is_not_frozen_is_refused_before_the_first_step(checkpoint, tmp_path):
+    trainer = Run(checkpoint(), tmp_path, NF4).trainer()
+    trainer.model.get_base_model().model.norm.weight.requires_grad_()
+    with pytest.raises(ValueError, match=r"not frozen: model\.norm\.weight"):
+        trainer.train()
+
+
+def test_routing_counts_each_real_token_once(checkpoint, tmp_path):
+    args = {"gradient_checkpointing": True, "train_sampling_strategy": "sequential"}
+    log = train(Run(checkpoint(), tmp_path, args=args))[0]
+    assert sum(log["expert_load"]) == 2 * 2 * sum(len(row["input_ids"]) for row in examples()[:8])
+    assert log["expert_imbalance"] > 1
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_leaves_a_checkpoint_that_resumes(checkpoint, tmp_path, number, raised):
+    whole, stopped = (Run(checkpoint(), tmp_path / name, NF4) for name in ("whole", "stopped"))
+    with pytest.raises(raised):
+        stopped.trainer(callbacks=[OnStep(lambda step: os.kill(os.getpid(), number))]).train()
+    assert [path.name for path in stopped.output.glob("checkpoint-*")] == ["checkpoint-1"]
+    assert_same_run(train(replace(stopped, resume=True)), stopped.output, train(whole), whole.output, tolerance=0)
+
+
+def test_another_run_in_the_folder_is_kept(checkpoint, tmp_path):
+    run = Run(checkpoint(), tmp_path, args=SAVING | {"save_total_limit": 1})
+    train(run)
+    first = read_weights(tmp_path / "checkpoint-4")
+    train(replace(run, lora={"r": 2}))
+    torch.testing.assert_close(read_weights(tmp_path / "_earlier-run-1/checkpoint-4"), first, rtol=0, atol=0)
+
+
+def test_a_full_disk_loses_nothing(checkpoint, tmp_path, monkeypatch):
+    run = Run(checkpoint(), tmp_path, args=SAVING | {"save_total_limit": 1})
+
+    def fill_disk(step):
+        def full(descriptor):
+            raise OSError(28, "No space left on device")
+
+        if step == 3:
+            monkeypatch.setattr(os, "fsync", full)
+
+    with pytest.raises(OSError, match="No space"):
+        run.trainer(callbacks=[OnStep(fill_disk)]).train()
+    monkeypatch.undo()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    assert len(train(replace(run, resume=True))) == 4
