@@ -13,6 +13,14 @@ BACKEND_VARIABLE = "HF_MOE_SHARD_BACKEND"
 
 def backend_for(device: torch.device) -> Backend:
     """The fastest backend that `device` can run, unless the environment names one."""
+    if torch.compiler.is_compiling():
+        from .ops import TRACED
+
+        return TRACED
+    return eager_backend(device)
+
+
+def eager_backend(device: torch.device) -> Backend:
     return _choose(device, os.environ.get(BACKEND_VARIABLE) or "auto")
 
 

@@ -1,0 +1,46 @@
+"""Our ops under torch.compile."""
+
+import pytest
+import torch
+
+from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
+from hf_moe_shard.kernels import LogitTransform, eager_backend
+from hf_moe_shard.kernels.ops import TRACED
+from tests.families import EXPERTS, adapt, load
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_an_adapted_layer_is_one_graph_for_any_number_of_tokens(checkpoint):
+    model = adapt(load(checkpoint(num_hidden_layers=1), expert_format="nf4"))
+    layer = model.get_submodule("base_model.model.model.layers.0.mlp.experts")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for step, tokens in enumerate((5, 9, 14)):
+        x, weights = torch.randn(tokens, 64, requires_grad=True), torch.rand(tokens, 2, requires_grad=True)
+        choices, grad = torch.randint(EXPERTS + 1, (tokens, 2)), torch.randn(tokens, 64)
+        leaves = [x, weights, *(p for p in layer.parameters() if p.requires_grad)]
+        with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
+            outputs = [run(x, choices, weights) for run in (compiled, layer)]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(out, leaves, grad) for out in outputs))
+
+
+def test_the_other_ops_trace():
+    shape = Shape(2, 4, 64)
+    packed, floats = (
+        Weight(NF4(32, True), NF4(32, True).pack(torch.randn(shape)), shape),
+        float_weight(torch.randn(shape)),
+    )
+    x, gains, labels = torch.randn(3, 64), torch.randn(64), torch.tensor([1, -100, 63])
+
+    def run(backend):
+        logits = backend.rms_norm(x, gains, 1e-5) + backend.rms_norm(x, gains, 1e-5, x.cos())
+        losses = backend.cross_entropy_(logits, labels, LogitTransform(0.5, 3.0), 0.1)
+        return logits, losses, backend.decode(packed, torch.float32), backend.decode(floats, torch.float32)
+
+    torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(TRACED), run(eager_backend(CPU)))
