@@ -76,7 +76,9 @@ def run(options: Namespace, *flags: str) -> None:
 
 def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
     on_gpu = torch.accelerator.is_available()
-    parser = HfArgumentParser(SFTConfig, prog="hf-moe-shard train", usage="see hf-moe-shard train --help")
+    parser = HfArgumentParser(
+        SFTConfig, prog="hf-moe-shard train", allow_abbrev=False, usage="see hf-moe-shard train --help"
+    )
     parser.set_defaults(
         output_dir=options.output,
         learning_rate=2e-5 if options.full_finetune else 2e-4,

@@ -4,18 +4,36 @@ from typing import Any
 
 from .base import Format, PackedFormat, Shape, Weight
 from .floats import Float, float_weight
+from .fp8 import FP8
+from .gguf import GGUF
+from .int4 import Int4
+from .joined import Joined
 from .nf4 import NF4
 
-FORMATS: dict[str, type[Format]] = {format.name: format for format in (Float, NF4)}
+FORMATS: dict[str, type[Format]] = {format.name: format for format in (Float, NF4, Int4, FP8, GGUF, Joined)}
 
 
 def format_from_dict(fields: dict[str, Any]) -> Format:
     """The inverse of `Format.to_dict`."""
-    parameters = dict(fields)
+    parameters = {key: format_from_dict(value) if isinstance(value, dict) else value for key, value in fields.items()}
     name = parameters.pop("name")
     if name not in FORMATS:
         raise ValueError(f"Unknown weight format {name!r}; this release has {', '.join(FORMATS)}")
     return FORMATS[name](**parameters)
 
 
-__all__ = ["FORMATS", "NF4", "Float", "Format", "PackedFormat", "Shape", "Weight", "float_weight", "format_from_dict"]
+__all__ = [
+    "FORMATS",
+    "FP8",
+    "GGUF",
+    "NF4",
+    "Float",
+    "Format",
+    "Int4",
+    "Joined",
+    "PackedFormat",
+    "Shape",
+    "Weight",
+    "float_weight",
+    "format_from_dict",
+]

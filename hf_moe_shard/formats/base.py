@@ -5,6 +5,7 @@ E experts, N output width, K input width, T tokens, C experts chosen per token, 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -41,6 +42,9 @@ class PackedFormat(Format):
     No dtype cast can narrow such scales, no optimizer can train them, and an engine gathers one tensor per weight.
     """
 
+    by_rows: ClassVar[bool] = False
+    """Each row is a run of bytes of its own, so rows can be picked or reordered without decoding."""
+
     @abstractmethod
     def expert_bytes(self, shape: Shape) -> int:
         """The length of one expert's run. Raises ValueError if the format cannot hold this shape."""
@@ -48,6 +52,10 @@ class PackedFormat(Format):
     def pack(self, values: Tensor) -> Tensor:
         """Quantize `[E, N, K]` to uint8 `[E, expert_bytes]`. Each expert's bytes depend on that expert alone."""
         raise NotImplementedError(f"{self.name} weights can be read from a checkpoint but not made")
+
+    def join(self, matrices: Sequence[Tensor], shape: Shape) -> Tensor:
+        """The bytes of one matrix made of these, one above another. Each has `shape`."""
+        return torch.cat(list(matrices))
 
 
 class Weight(NamedTuple):

@@ -11,6 +11,7 @@ or, with double quantization,
     offset   an fp32: a block's scale is SCALE_LEVELS[byte] · group + offset
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -107,6 +108,15 @@ class NF4(PackedFormat):
             parts = [indices.flatten(1)[:, : blocks + -blocks % 4], groups.view(torch.uint8), offset.view(torch.uint8)]
         data = torch.cat([codes, *parts], dim=1)
         return F.pad(data, (0, -data.shape[1] % 16))
+
+    def join(self, matrices: Sequence[Tensor], shape: Shape) -> Tensor:
+        if self.double_quant:
+            raise NotImplementedError("Doubly quantized NF4 matrices cannot be joined exactly")
+        at = self.sections(shape)
+        codes, scales = (
+            torch.cat([m[start:end] for m in matrices]) for start, end in ((0, at.scales), (at.scales, at.end))
+        )
+        return self.assemble(codes[None], scales.view(torch.float32)[None])[0]
 
     def decode(self, data: Tensor, shape: Shape) -> Tensor:
         data, at = data.reshape(shape.experts, -1), self.sections(shape)

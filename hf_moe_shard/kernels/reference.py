@@ -4,14 +4,16 @@ This class defines each op, is the oracle in tests, and runs on any device. A fa
 No op records autograd history; `hf_moe_shard.experts` does that, once, for all backends.
 """
 
+import logging
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import PackedFormat, Weight, float_weight
+from ..formats import Format, PackedFormat, Weight, float_weight
 
 
 class Routing(NamedTuple):
@@ -156,6 +158,12 @@ class Backend:
             return (unit * weight).to(x.dtype)
         weighted = grad.float() * weight
         return ((weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse).to(x.dtype)
+
+
+@cache
+def note_slow_path(format: Format, backend: str) -> None:
+    message = f"{format} has no {backend} decoder, so it is decoded an expert at a time, which is several times slower."
+    logging.getLogger(__name__).warning(message)
 
 
 def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:

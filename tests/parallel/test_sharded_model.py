@@ -38,7 +38,8 @@ def measure_memory(run):
     layers = list(layers_of(trainer.model).values())
 
     def count_whole(choices):
-        weights = [layer.mlp.experts.get_base_layer().down_proj for layer in layers]
+        # Under ZeRO-3, reaching for a parameter by name would gather it.
+        weights = [list(layer.mlp.experts.get_base_layer().parameters())[-1] for layer in layers]
         whole_at_once.append(sum(type(w) is torch.nn.Parameter and w.shape == local_shape(w) for w in weights))
 
     for layer in layers:

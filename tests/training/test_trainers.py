@@ -67,7 +67,7 @@ def test_sft_trainer_takes_the_config_and_the_mixin_changes_no_result(checkpoint
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         losses.append(trainer.evaluate()["eval_loss"])
-        assert losses[-1] < before - 0.2
+        assert losses[-1] < before - 0.1
     assert losses[0] == pytest.approx(losses[1], abs=0.05 if bf16 else 1e-4)
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...formats import NF4, Float, PackedFormat, Weight, float_weight
 from ...formats.nf4 import LEVELS, midpoints
-from ..reference import Backend, LogitTransform, LowRank, Routing
+from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path
 from . import rowwise
 from .attention import Heads, Sizes, attention, scratch_floats
-from .decoders import stored
+from .decoders import NOTHING, readable, stored
 from .matmul import FEW_ROWS, Product, grouped_matmul
 from .outer import grouped_outer
 from .packing import nearest_nibbles
@@ -19,7 +19,7 @@ from .panels import MAX_COLUMNS, MAX_DEPTH, narrow_rows, narrow_run_bytes
 from .rows import ABSENT, Matrix, matrix, pointer
 from .target import AVX2, KINDS
 
-_NO_PRODUCT = Product(ABSENT, (0, 0, 0, 0), False, 0, MAX_DEPTH)
+_NO_PRODUCT = Product(ABSENT, NOTHING, False, 0, MAX_DEPTH)
 _HUGE_BYTES = 4 << 20
 _NF4_BOUNDS = midpoints(LEVELS)
 
@@ -35,6 +35,14 @@ class NumbaBackend(Backend):
         scales = values.new_empty(len(values), len(blocks) // len(values), dtype=torch.float32)
         nearest_nibbles(matrix(blocks), *blocks.shape, pointer(_NF4_BOUNDS), pointer(codes), pointer(scales))
         return format.assemble(codes, scales)
+
+    def decode(self, weight: Weight, dtype: torch.dtype) -> Tensor:
+        weight = readable(weight)
+        if isinstance(weight.format, Float) or (described := stored(weight)) is None:
+            return super().decode(weight, dtype)
+        out = weight.data.new_empty(weight.shape, dtype=dtype)
+        rowwise.decode(described, matrix(out), *weight.shape, row_width=weight.shape.inputs)
+        return out
 
     def route(self, choices: Tensor, experts: int) -> Routing:
         choices = choices.long().contiguous()
@@ -55,9 +63,9 @@ class NumbaBackend(Backend):
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        if not weight.data.is_contiguous():
-            weight = weight._replace(data=weight.data.contiguous())
+        weight = readable(weight)
         if (described := stored(weight)) is None:
+            note_slow_path(weight.format, self.name)
             options = {"gather": gather, "low_rank": low_rank, "bias": bias, "out_dtype": out_dtype}
             return super().matmul(x, weight, offsets, transpose=transpose, **options)  # type: ignore[arg-type]
         x, (experts, columns, depth) = _floats(x), weight.shape
@@ -69,8 +77,10 @@ class NumbaBackend(Backend):
         out = _empty(x, rows, columns, out_dtype)
 
         along_depth = transpose != (isinstance(weight.format, Float) and weight.format.transposed)
-        main = Product(matrix(x, gather), described, along_depth, depth, _depth_block(along_depth))
-        if AVX2 and out.dtype != torch.float32 and x.shape[0] > FEW_ROWS:
+        main = Product(
+            matrix(x, gather), described, along_depth, depth, _depth_block(along_depth), out.dtype != torch.float32
+        )
+        if AVX2 and main.rounds and x.shape[0] > FEW_ROWS:
             run_bytes = narrow_run_bytes(main.depth_block)
             runs = _empty(x, -(-depth // main.depth_block) * x.shape[0], run_bytes, torch.uint8)
             narrow_rows(matrix(x), x.shape[0], depth, main.depth_block, pointer(runs), run_bytes)
@@ -88,7 +98,9 @@ class NumbaBackend(Backend):
         bias = None if bias is None else _floats(bias).view(experts, columns)
         column_block = MAX_COLUMNS if along_depth else MAX_COLUMNS // 2
         biases = ABSENT if bias is None else matrix(bias)
-        grouped_matmul(main, update, biases, matrix(out), pointer(offsets), experts, rows, columns, column_block)
+        grouped_matmul(
+            main, update, biases, matrix(out), pointer(offsets), experts, rows, columns, column_block, row_width=depth
+        )
         return out
 
     def outer(

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import numba
@@ -14,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import vectors as v
-from .target import cached, helper, inline
+from .target import cached, helper, inline, specialized
 
 Team = tuple[int, int, int, int]
 """This thread's number, the number of threads, the address of a counter that they share, this thread's scratch."""
@@ -30,10 +29,7 @@ def kernel(function: Callable) -> Callable[..., None]:
 
     Each thread's scratch holds SCRATCH_BYTES plus four fp32 rows of `row_width`.
     """
-    # A closure would put the worker's identity, new in each process, into the disk cache's key. A global does not.
-    scope = {"__name__": __name__, "_entry_point": _entry_point_of(helper(function)), "_on_threads": _on_threads}
-    launcher = FunctionType(_launch.__code__, scope)
-    launcher.__qualname__ = function.__name__
+    launcher = specialized(_launch, function.__name__, {"_entry_point": _entry_point_of(helper(function))})
     compiled = numba.njit(cached(launcher), nogil=True, cache=True)
 
     def run(*arguments: Any, row_width: int = 0) -> None:
@@ -75,11 +71,11 @@ class _Caller(threading.local):
 
 
 _caller = _Caller()
-_entry_point: Any
+_entry_point: Any = None
 
 
 def _launch(threads: int, memory: int, stride: int, arguments: tuple) -> None:
-    function, stored_arguments = _entry_point(arguments)  # noqa: F821
+    function, stored_arguments = _entry_point(arguments)
     _on_threads(threads, memory, stride, function, stored_arguments)
 
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from . import vectors as v
-from .decoders import Stored, decode_tile
+from .decoders import Stored
 from .launch import SCRATCH_BYTES, Team, kernel, next_task
 from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, pack_columns, pack_rows, panel_bytes, steps_for
-from .rows import Matrix, add_scaled, dot, read_row, round_up, source_row, write_row
+from .rows import Matrix, add_scaled, read_row, round_up, source_row, write_row
+from .single_row import WORK_BYTES, multiply_row, split_row
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, add_int16_tile, evenly_spaced, listed_at
 
@@ -21,8 +22,8 @@ FEW_ROWS = 3
 """Up to this many rows, laying out panels costs more than it saves."""
 
 _ROW_BYTES = 4 * (MAX_DEPTH + LANES)
-_WORK_BYTES = round_up.py_func((HEIGHT + 2) * _ROW_BYTES + STAGING_BYTES + PANELS_BYTES, 64)
-assert _WORK_BYTES + TASK_ROWS * 4 * (MAX_COLUMNS + LANES) <= SCRATCH_BYTES
+_SUMS_BYTES = round_up.py_func(TASK_ROWS * 4 * (MAX_COLUMNS + LANES), 64)
+assert _SUMS_BYTES + (HEIGHT + 2) * _ROW_BYTES + STAGING_BYTES + PANELS_BYTES <= SCRATCH_BYTES
 
 
 class Product(NamedTuple):
@@ -31,6 +32,8 @@ class Product(NamedTuple):
     transpose: bool
     depth: int
     depth_block: int
+    rounds: bool = False
+    """The result is wanted to 16 bits only."""
     narrow: int = 0
     """The address of x as int16 runs, or 0 to multiply in fp32."""
     narrow_rows: int = 0
@@ -52,7 +55,6 @@ def grouped_matmul(
 ) -> None:
     spans = split_groups(offsets, experts, rows, TASK_ROWS)
     blocks = (columns + column_block - 1) // column_block
-    work, sums = team[3], team[3] + _WORK_BYTES
     while True:
         task = next_task(team)
         if task >= len(spans) * blocks:
@@ -60,16 +62,34 @@ def grouped_matmul(
         expert, first, count = spans[task // blocks, 0], spans[task // blocks, 1], spans[task // blocks, 2]
         column = task % blocks * column_block
         width = min(column_block, columns - column)
-        stride = 4 * (round_up(width, WIDTH) + LANES)
-        v.zero_bytes(sums, round_up(count, HEIGHT) * stride)
-        if expert < experts:
-            if bias[0]:
-                for row in range(count):
-                    read_row(bias, expert, column, width, sums + row * stride)
-            _add_product(main, expert, first, count, column, width, sums, stride, work)
-            _add_product(update, expert, first, count, column, width, sums, stride, work)
+        stride = multiply_block(
+            main, update, bias, expert if expert < experts else -1, first, count, column, width, team[3]
+        )
         for row in range(count):
-            write_row(out, first + row, column, width, sums + row * stride)
+            write_row(out, first + row, column, width, team[3] + row * stride)
+
+
+@helper
+def multiply_block(
+    main: Product,
+    update: Product,
+    bias: Matrix,
+    expert: int,
+    first: int,
+    count: int,
+    column: int,
+    width: int,
+    sums: int,
+) -> int:
+    """One task, left as fp32 at the start of the thread's scratch `sums`. Returns its rows' stride."""
+    stride = 4 * (round_up(width, WIDTH) + LANES)
+    v.zero_bytes(sums, round_up(count, HEIGHT) * stride)
+    if expert >= 0:
+        for row in range(count if bias[0] else 0):
+            read_row(bias, expert, column, width, sums + row * stride)
+        _add_product(main, expert, first, count, column, width, sums, stride, sums + _SUMS_BYTES)
+        _add_product(update, expert, first, count, column, width, sums, stride, sums + _SUMS_BYTES)
+    return stride
 
 
 @inline
@@ -99,7 +119,9 @@ def split_groups(offsets: int, experts: int, rows: int, limit: int) -> np.ndarra
 def _add_product(
     p: Product, expert: int, first: int, count: int, column: int, width: int, sums: int, stride: int, work: int
 ) -> None:
-    if count <= FEW_ROWS:
+    if not p.depth:
+        return
+    if count <= FEW_ROWS and not p.transpose:
         _add_few_rows(p, expert, first, count, column, width, sums, stride, work)
         return
     x_rows, starts, scales = work, work + HEIGHT * _ROW_BYTES, work + (HEIGHT + 1) * _ROW_BYTES
@@ -132,23 +154,10 @@ def _add_product(
 def _add_few_rows(
     p: Product, expert: int, first: int, count: int, column: int, width: int, sums: int, stride: int, work: int
 ) -> None:
-    decoded = work + FEW_ROWS * _ROW_BYTES
-    for start in range(0, p.depth, MAX_DEPTH):
-        depth = min(MAX_DEPTH, p.depth - start)
-        for row in range(count):
-            read_row(p.x, first + row, start, depth, work + row * _ROW_BYTES)
-        lines = depth if p.transpose else width
-        for top in range(0, lines, 4):
-            height = min(4, lines - top)
-            if p.transpose:
-                decode_tile(p.weight, expert, start + top, height, column, width, decoded, _ROW_BYTES)
-            else:
-                decode_tile(p.weight, expert, column + top, height, start, depth, decoded, _ROW_BYTES)
-            for line in range(height):
-                values, at = decoded + line * _ROW_BYTES, 4 * (top + line)
-                for row in range(count):
-                    x_row, sum_row = work + row * _ROW_BYTES, sums + row * stride
-                    if p.transpose:
-                        add_scaled(sum_row, values, v.float_at(x_row + at), width)
-                    else:
-                        v.set_float(sum_row + at, v.float_at(sum_row + at) + dot(x_row, values, depth))
+    products, values = work + WORK_BYTES, work + WORK_BYTES + _ROW_BYTES
+    for row in range(count):
+        read_row(p.x, first + row, 0, p.depth, values)
+        x = split_row(values, p.depth, values + 4 * round_up(p.depth, 64)) if p.rounds else (values, 0, 0, 1.0)
+        v.store(products + 4 * (width // LANES * LANES), v.splat(0))
+        multiply_row(p.weight, expert, column, width, x, p.depth, products, work)
+        add_scaled(sums + row * stride, products, 1.0, width)

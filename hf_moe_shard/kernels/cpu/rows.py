@@ -55,6 +55,17 @@ def _load(at: int, kind: int) -> Any:
 
 
 @inline
+def value_at(at: int, kind: int) -> float:
+    """One value, reading nothing beyond it."""
+    if kind == FLOAT32:
+        return v.float_at(at)
+    bits = v.splat_word(v.halfword_at(at))
+    if kind == BFLOAT16:
+        return v.first_lane(v.as_floats(bits << 16))
+    return v.first_lane(v.as_floats((bits & 0x7FFF) << 13 | (bits & 0x8000) << 16) * 2.0**112)
+
+
+@inline
 def _store(at: int, kind: int, value: Any) -> None:
     if kind == FLOAT32:
         v.store(at, value)

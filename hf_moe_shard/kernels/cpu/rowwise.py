@@ -1,4 +1,4 @@
-"""Kernels that work a row at a time: routing, activation, combine, loss and RMS norm."""
+"""Kernels that work a row at a time: routing, decoding, activation, combine, loss and RMS norm."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numba import njit
 
 from . import vectors as v
+from .decoders import Stored, decode_tile
 from .launch import Team, kernel, share
 from .rows import Matrix, add_scaled, dot, read_row, round_up, write_row
 from .target import LANES, cached, inline
@@ -38,6 +39,13 @@ def route(
         v.set_int32(tokens + 4 * row, slot // per_token)
         v.set_int32(rows + 4 * slot, row)
     return v.int32_at(offsets + 4 * experts)
+
+
+@kernel
+def decode(team: Team, weight: Stored, out: Matrix, experts: int, rows: int, width: int) -> None:
+    for row in share(team, experts * rows):
+        decode_tile(weight, row // rows, row % rows, 1, 0, width, team[3], 0)
+        write_row(out, row, 0, width, team[3])
 
 
 @inline

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -37,3 +38,10 @@ def helper(function: Callable) -> Any:
 def inline(function: Callable) -> Any:
     """The same, for a function that must melt into its caller's loop."""
     return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def specialized(function: Callable, name: str, constants: dict[str, Any]) -> Callable:
+    """A copy with other values for some globals. A closure would put their identities into the disk cache's key."""
+    copy = FunctionType(function.__code__, function.__globals__ | constants)  # type: ignore[attr-defined]
+    copy.__qualname__ = f"{function.__name__}_{name}"
+    return copy

@@ -105,6 +105,7 @@ store_bytes = primitive(types.void, address, words)(lambda b, at, v: write(b, at
 
 float_at, int64_at = _reader(types.float32, F32), _reader(types.int64, I64)
 int32_at = _widening_reader(types.int64, I32, I64, signed=True)
+halfword_at = _widening_reader(types.int64, I16, I64)
 byte_at = _widening_reader(types.int64, I8, I64)
 set_float = primitive(types.void, address, types.float32)(write)
 set_int64 = primitive(types.void, address, types.int64)(write)
@@ -145,18 +146,27 @@ for _name, _instruction in {"add": "add", "and_": "and_", "or_": "or_", "lshift"
     _overload_operator(getattr(operator, _name), words, _instruction)
 
 
-def _reduction(merge: Callable) -> Any:
+def reducer(merge: Callable) -> Callable:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         while (half := value.type.count // 2) > 0:
             low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
             value = merge(builder, low, high)
         return builder.extract_element(value, I32(0))
 
-    return primitive(types.float32, floats)(emit)
+    return emit
 
 
-total = _reduction(lambda b, x, y: b.fadd(x, y))
-largest = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+total = primitive(types.float32, floats)(reducer(lambda b, x, y: b.fadd(x, y)))
+largest = primitive(types.float32, floats)(reducer(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y)))
+first_lane = primitive(types.float32, floats)(lambda b, value: b.extract_element(value, I32(0)))
+
+
+@primitive(types.void, address, address, words)
+def store_even_and_odd(builder: ir.IRBuilder, even: ir.Value, odd: ir.Value, value: ir.Value) -> None:
+    """As int16."""
+    narrow = builder.trunc(value, _lanes(I16))
+    for start, at in enumerate((even, odd)):
+        write(builder, at, shuffle(builder, narrow, narrow, range(start, LANES, 2)))
 
 
 @primitive(types.int64, address)

@@ -82,9 +82,12 @@ def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
     """One `[E, N, K]` entry from each expert's matrices, which follow one another along N."""
     first = experts[0]
     for index, parts in enumerate(experts):
-        alike = [(p.shape, p.format) for p in parts] == [(p.shape, first[0].format) for p in first]
+        alike = [(p.shape, p.format, p.dtype) for p in parts] == [
+            (p.shape, first[0].format, first[0].dtype) for p in first
+        ]
         if not alike or any(len(part.shape) != 2 or part.shape[1] != first[0].shape[1] for part in parts):
-            raise CheckpointError(f"load: in {name}, expert {index} has the shapes {[p.shape for p in parts]}")
+            found = [(p.shape, p.format or p.dtype) for p in parts]
+            raise CheckpointError(f"load: in {name}, expert {index} has the shapes and types {found}, unlike the rest")
     format: Format | None = first[0].format
 
     def read(part: slice) -> Tensor:

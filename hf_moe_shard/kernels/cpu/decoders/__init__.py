@@ -5,37 +5,58 @@ from functools import cache
 
 import torch
 
-from ....formats import NF4, Float, Format, PackedFormat, Shape, Weight
-from . import floats, nf4
-from .interface import Decoder, Stored, decode_tile
+from ....formats import FP8, GGUF, NF4, Float, Format, Int4, Joined, PackedFormat, Shape, Weight
+from ....formats.joined import half
+from . import floats, fp8, gguf, halves, int4, nf4
+from .interface import NOTHING, Decoder, Stored, decode_tile, dot_rows
 
-_DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {Float: floats.decoder, NF4: nf4.decoder}
+_DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
+    Float: floats.decoder,
+    NF4: nf4.decoder,
+    Int4: int4.decoder,
+    FP8: fp8.decoder,
+    GGUF: gguf.decoder,
+}
+
+
+def _decoder(format: Format, shape: Shape, dtype: torch.dtype, distance: int = 0) -> Decoder | None:
+    if not (distance or isinstance(format, Joined)):
+        return _DECODERS[type(format)](format, shape, dtype) if type(format) in _DECODERS else None
+    parts = (format.first, format.second) if isinstance(format, Joined) else (format, format)
+    top, bottom = (_decoder(part, half(shape), dtype) for part in parts)
+    distance = distance or parts[0].expert_bytes(half(shape))  # type: ignore[attr-defined]
+    return top and bottom and halves.decoder(top, bottom, shape.outputs // 2, distance)
 
 
 @cache
-def _prepare(format: Format, shape: Shape, dtype: torch.dtype) -> tuple[Decoder, int, int] | None:
-    decoder = _DECODERS[type(format)](format, shape, dtype) if type(format) in _DECODERS else None
-    if decoder is None:
-        return None
-    packed = isinstance(format, PackedFormat)
-    expert_bytes = format.expert_bytes(shape) if packed else shape.outputs * shape.inputs * dtype.itemsize  # type: ignore[attr-defined]
-    return decoder, decoder.parameters.ctypes.data, expert_bytes
+def _prepare(format: Format, shape: Shape, dtype: torch.dtype, distance: int) -> tuple[Decoder, int, int] | None:
+    decoder = _decoder(format, shape, dtype, distance)
+    if isinstance(format, PackedFormat):
+        return decoder and (decoder, decoder.parameters.ctypes.data, format.expert_bytes(shape))
+    return decoder and (decoder, decoder.parameters.ctypes.data, shape.outputs * shape.inputs * dtype.itemsize)
+
+
+def readable(weight: Weight) -> Weight:
+    """The weight itself if kernels can read it in place: contiguous, or packed as `[E, 2, bytes]` halves."""
+    data = weight.data
+    in_place = data.is_contiguous() or (data.dtype == torch.uint8 and data.dim() == 3 and data.stride(2) == 1)
+    return weight if in_place else weight._replace(data=data.contiguous())
 
 
 def stored(weight: Weight) -> Stored | None:
-    """Describe a contiguous weight to the kernels; None if its format has no decoder here."""
-    data = weight.data
-    prepared = _prepare(weight.format, weight.shape, data.dtype)
+    """Describe a `readable` weight to the kernels; None if its format has no decoder here."""
+    data, apart = weight.data, not weight.data.is_contiguous()
+    prepared = _prepare(weight.format, weight.shape, data.dtype, data.stride(1) if apart else 0)
     if prepared is None:
         return None
     decoder, parameters, expert_bytes = prepared
     # Kernels read by address, so this is all that stands between a sharded or offloaded weight and a crash.
     if not data.is_cpu or data.nbytes != weight.shape.experts * expert_bytes:
         raise ValueError(
-            f"A {weight.format.name} weight of shape {tuple(weight.shape)} needs {weight.shape.experts * expert_bytes} "
-            f"bytes on the CPU, but has {data.nbytes} on {data.device}"
+            f"layer: a {weight.format.name} weight of shape {tuple(weight.shape)} needs "
+            f"{weight.shape.experts * expert_bytes} bytes on the CPU, but has {data.nbytes} on {data.device}"
         )
-    return decoder.address, parameters, data.data_ptr(), expert_bytes
+    return decoder.address, parameters, data.data_ptr(), data.stride(0) if apart else expert_bytes, decoder.dot
 
 
-__all__ = ["Stored", "decode_tile", "stored"]
+__all__ = ["NOTHING", "Stored", "decode_tile", "dot_rows", "readable", "stored"]

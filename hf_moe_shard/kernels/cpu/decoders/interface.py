@@ -1,4 +1,4 @@
-"""How kernels reach a format: through a pointer to its tile decoder, so that each is compiled once, when needed."""
+"""How kernels reach a format: through pointers to its functions, so that each is compiled once, when needed."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,34 +11,49 @@ from numba import types
 from .. import vectors as v
 from ..target import cached
 
-Stored = tuple[int, int, int, int]
-"""A stack of matrices: its decoder's address, the address of that decoder's parameters, its own, bytes per expert."""
+Stored = tuple[int, int, int, int, int]
+"""A stack of matrices: its tile decoder, that decoder's parameters, its data, bytes per expert, its dot or 0."""
 
-_ARGUMENTS = 8
+NOTHING: Stored = (0, 0, 0, 0, 0)
+AHEAD = 1024
+"""How far a dot product prefetches, in bytes."""
+SUMS_BYTES = 96
+"""For each 256 values of a `SplitRow`: 8 sums of 32, then 16 sums of 16, negated."""
 
 
 class Decoder(NamedTuple):
     address: int
     parameters: Any
-    """An int64 array for the decoder's own use."""
-    tables: Any = None
+    """An int64 array for the format's own use."""
+    dot: int = 0
+    referenced: Any = None
     """Keeps alive whatever the parameters point to."""
 
 
-def tile_decoder(function: Callable) -> Callable[[], int]:
-    """Compile, on first use, `function(parameters, expert, row, rows, column, columns, out, out_stride)`.
+def _by_pointer(arguments: int) -> Callable[[Callable], Callable[[], int]]:
+    def define(function: Callable) -> Callable[[], int]:
+        signature = types.void(*[types.int64] * arguments)
+        compiled = cache(lambda: numba.cfunc(signature, cache=True, error_model="numpy")(cached(function)))
+        return lambda: compiled().address
 
-    It writes that tile of the matrix at address `expert` as fp32. `column` is a multiple of 128 (256 where the format's
-    blocks need it). Each row of `out` has room for whole vectors, and what is past `columns` must be left zero.
-    """
-    signature = types.void(*[types.int64] * _ARGUMENTS)
-    compiled = cache(lambda: numba.cfunc(signature, cache=True, error_model="numpy")(cached(function)))
-    return lambda: compiled().address
+    return define
 
 
-@v.primitive(types.void, types.UniTuple(types.int64, 4), *[types.int64] * (_ARGUMENTS - 1))
-def decode_tile(builder: ir.IRBuilder, stored: ir.Value, expert: ir.Value, *tile: ir.Value) -> None:
-    """`decode_tile(stored, expert, row, rows, column, columns, out, out_stride)`"""
-    decoder, parameters, data, expert_bytes = (builder.extract_value(stored, index) for index in range(4))
-    function = builder.inttoptr(decoder, ir.FunctionType(ir.VoidType(), [v.I64] * _ARGUMENTS).as_pointer())
-    builder.call(function, [parameters, builder.add(data, builder.mul(expert, expert_bytes)), *tile])
+def _caller(field: int, arguments: int) -> Any:
+    def emit(builder: ir.IRBuilder, stored: ir.Value, expert: ir.Value, *rest: ir.Value) -> None:
+        function, parameters, data, expert_bytes = (builder.extract_value(stored, i) for i in (field, 1, 2, 3))
+        function = builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [v.I64] * arguments).as_pointer())
+        builder.call(function, [parameters, builder.add(data, builder.mul(expert, expert_bytes)), *rest])
+
+    return v.primitive(types.void, types.UniTuple(types.int64, 5), *[types.int64] * (arguments - 1))(emit)
+
+
+tile_decoder = _by_pointer(8)
+"""`function(parameters, expert, row, rows, column, columns, out, out_stride)` writes that tile, as fp32, of the matrix
+at address `expert`. `column` is a multiple of 256. Rows of `out` hold whole vectors, zero past `columns`."""
+decode_tile = _caller(0, 8)
+"""Calls it, with a `Stored` and an expert's number in place of the first two."""
+
+row_dots = _by_pointer(7)
+"""Optional. `function(parameters, expert, row, rows, x, x_sums, out)` writes each row's product with a `SplitRow`."""
+dot_rows = _caller(4, 7)

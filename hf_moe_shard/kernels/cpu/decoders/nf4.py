@@ -4,38 +4,76 @@ import torch
 from ....formats import NF4, Shape
 from ....formats.nf4 import BLOCKS_PER_GROUP, LEVELS, SCALE_LEVELS
 from .. import vectors as v
-from ..target import LANES
-from .interface import Decoder, tile_decoder
+from ..target import LANES, inline
+from . import blocks
+from .blocks import RUN, Block, Lanes, Memory, block_dot
+from .interface import AHEAD, Decoder, row_dots, tile_decoder
 
-_SMALLEST_BLOCK = 32
+_UNIT = 16000
+"""In a dot product the levels are int16 multiples of this fraction, which keeps four products within an int32."""
+_WHOLE_LEVELS = [round(level * _UNIT) for level in LEVELS.tolist()]
+
+
+def _run(block: Memory, scale: Lanes, zero: Lanes) -> Block:
+    packed = block.read(0, 16).widened(v.I16)
+    codes = (packed >> 4 | (packed & 15) << 8).viewed(v.I8)
+    high = codes.looked_up([level >> 8 for level in _WHOLE_LEVELS])
+    return Block([codes.looked_up(_WHOLE_LEVELS)], scale, high_bytes=high)
+
+
+_dot_run = block_dot(_run)
+
+
+@inline
+def _read(parameters: int, expert: int) -> tuple[int, int, tuple[int, int, int, float]]:
+    """The width, the block size's logarithm, and what `_scale` needs."""
+    levels, scales, groups = v.int64_at(parameters + 24), v.int64_at(parameters + 32), v.int64_at(parameters + 40)
+    offset = v.float_at(expert + v.int64_at(parameters + 48)) if levels else np.float32(0)
+    return v.int64_at(parameters), v.int64_at(parameters + 8), (levels, expert + scales, expert + groups, offset)
+
+
+@inline
+def _scale(where: tuple[int, int, int, float], block: int) -> float:
+    levels, scales, groups, offset = where
+    if not levels:
+        return v.float_at(scales + 4 * block)
+    return (
+        v.float_at(levels + 4 * v.byte_at(scales + block)) * v.float_at(groups + 4 * (block // BLOCKS_PER_GROUP))
+        + offset
+    )
 
 
 @tile_decoder
 def _decode(
     parameters: int, expert: int, row: int, rows: int, column: int, columns: int, out: int, stride: int
 ) -> None:
-    width, block_bits = v.int64_at(parameters), v.int64_at(parameters + 8)
-    levels, scale_levels = v.load_table(v.int64_at(parameters + 16)), v.int64_at(parameters + 24)
-    scales, groups = expert + v.int64_at(parameters + 32), expert + v.int64_at(parameters + 40)
-    offset = v.float_at(expert + v.int64_at(parameters + 48)) if scale_levels else np.float32(0)
+    width, block_bits, scales = _read(parameters, expert)
+    levels = v.load_table(v.int64_at(parameters + 16))
     for index in range(rows):
         first = (row + index) * width + column
         for ahead in range(0, columns, 128):
             v.prefetch(expert + (first + 8 * width + ahead >> 1))
-        for done in range(0, columns, _SMALLEST_BLOCK):
-            block = first + done >> block_bits
-            if scale_levels:
-                level = v.float_at(scale_levels + 4 * v.byte_at(scales + block))
-                scale = level * v.float_at(groups + 4 * (block // BLOCKS_PER_GROUP)) + offset
-            else:
-                scale = v.float_at(scales + 4 * block)
+        for done in range(0, columns, RUN):
+            scale = _scale(scales, first + done >> block_bits)
             codes, target = expert + (first + done >> 1), out + index * stride + 4 * done
-            for lane in range(0, _SMALLEST_BLOCK, LANES):
+            for lane in range(0, RUN, LANES):
                 v.store(target + 4 * lane, v.look_up(levels, v.load_nibbles(codes + lane // 2)) * scale)
+
+
+@row_dots
+def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
+    width, block_bits, scales = _read(parameters, expert)
+    for index in range(rows):
+        first, sums = (row + index) * width, blocks.no_sums()
+        for done in range(0, width, RUN):
+            codes = expert + (first + done >> 1)
+            v.prefetch(codes + AHEAD)
+            sums = _dot_run(codes, _scale(scales, first + done >> block_bits), 0, x + 2 * done, x_sums, sums)
+        v.set_float(out + 4 * index, blocks.total(sums) * (1 / _UNIT))
 
 
 def decoder(format: NF4, shape: Shape, dtype: torch.dtype) -> Decoder:
     at = format.sections(shape)
     tables = LEVELS.data_ptr(), SCALE_LEVELS.data_ptr() if format.double_quant else 0
     parameters = [shape.inputs, format.block_size.bit_length() - 1, *tables, at.scales, at.groups, at.offset]
-    return Decoder(_decode(), np.array(parameters, np.int64))
+    return Decoder(_decode(), np.array(parameters, np.int64), _dot())

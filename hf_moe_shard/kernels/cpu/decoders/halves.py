@@ -1,0 +1,39 @@
+"""A matrix whose top and bottom halves have their own decoders and lie apart, as gate and up do in a mapped file."""
+
+import numpy as np
+
+from .. import vectors as v
+from ..target import inline
+from .interface import Decoder, Stored, decode_tile, dot_rows, row_dots, tile_decoder
+
+
+@inline
+def _half(parameters: int, expert: int, half: int, row: int, rows: int) -> tuple[Stored, int, int, int]:
+    """One half, the first wanted row in it, how many are, and how many come before."""
+    height, at = v.int64_at(parameters), parameters + 8 + 32 * half
+    stored = v.int64_at(at), v.int64_at(at + 8), expert + v.int64_at(at + 16), 0, v.int64_at(at + 24)
+    first = max(row, half * height)
+    return stored, first - half * height, min(row + rows, (half + 1) * height) - first, first - row
+
+
+@tile_decoder
+def _decode(
+    parameters: int, expert: int, row: int, rows: int, column: int, columns: int, out: int, stride: int
+) -> None:
+    for half in range(2):
+        stored, first, count, before = _half(parameters, expert, half, row, rows)
+        decode_tile(stored, 0, first, count, column, columns, out + before * stride, stride)
+
+
+@row_dots
+def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
+    for half in range(2):
+        stored, first, count, before = _half(parameters, expert, half, row, rows)
+        dot_rows(stored, 0, first, count, x, x_sums, out + 4 * before)
+
+
+def decoder(top: Decoder, bottom: Decoder, height: int, distance: int) -> Decoder:
+    parameters = [height]
+    for half, offset in ((top, 0), (bottom, distance)):
+        parameters += [half.address, half.parameters.ctypes.data, offset, half.dot]
+    return Decoder(_decode(), np.array(parameters, np.int64), _dot() if top.dot and bottom.dot else 0, (top, bottom))
