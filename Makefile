@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that the tests run on. The package itself accepts a range.
 TORCH ?= torch==2.13.0
+# The tests run these packers from their source archives: neither installs beside this Transformers and torch.
+PACKERS := autoawq==0.2.9 gptqmodel==7.7.0
 
 .PHONY: demo test lint test-real
 
@@ -29,4 +31,6 @@ $(VENV)/.base: setup.cfg
 
 $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install -q wheel "setuptools>=77"
+	$(BIN)/pip download -q --no-deps --no-build-isolation -d $(VENV)/packers $(PACKERS)
 	touch $@

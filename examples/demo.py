@@ -66,7 +66,7 @@ def answer(model, tokenizer, request):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", default="demo-adapter")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=64)
     options = parser.parse_args()
     set_seed(0)
 

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters import ExpertLoraConfig, load_adapter
-    from .models import MoeShardConfig
+    from .models import MoeShardConfig, load_tokenizer
     from .training import MoeTrainer, MoeTrainerMixin
 
 _HOMES = {
     "ExpertLoraConfig": "adapters",
     "load_adapter": "adapters",
     "MoeShardConfig": "models",
+    "load_tokenizer": "models",
     "MoeTrainer": "training",
     "MoeTrainerMixin": "training",
 }
 
-__all__ = ["ExpertLoraConfig", "MoeShardConfig", "MoeTrainer", "MoeTrainerMixin", "load_adapter"]
+__all__ = ["ExpertLoraConfig", "MoeShardConfig", "MoeTrainer", "MoeTrainerMixin", "load_adapter", "load_tokenizer"]
 
 
 def __getattr__(name: str) -> Any:

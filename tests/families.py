@@ -62,9 +62,9 @@ def load(path, dtype=torch.float32, auto=AutoModelForCausalLM, **options):
     return auto.from_pretrained(path, config=MoeShardConfig.from_pretrained(path, **options), dtype=dtype)
 
 
-def load_stock(path, like=None, dtype=torch.float32, **options):
+def load_stock(path, like=None, dtype=torch.float32, auto=AutoModelForCausalLM, **options):
     """`like` is a model of ours whose packed weights the stock one should take, decoded."""
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, experts_implementation="eager", **options)
+    model = auto.from_pretrained(path, dtype=dtype, experts_implementation="eager", **options)
     for prefix, module in like.named_modules() if like else ():
         for name in getattr(module, "layouts", ()):
             stock = model.get_parameter(f"{prefix}.{name}")

@@ -36,7 +36,7 @@ def ggml_blocks(type, *sizes):
         blocks = generator.integers(0, 256, (4096, format.block[1]), np.uint8)
         with np.errstate(all="ignore"):
             peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
-        kept = np.concatenate([kept, blocks[(peaks > 0.05) & (peaks < 0.6)]])
+        kept = np.concatenate([kept, blocks[(peaks > 0.02) & (peaks < 0.15)]])
     return torch.from_numpy(kept[generator.integers(0, len(kept), count)]).view(*sizes[:-1], -1)
 
 

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
@@ -101,6 +102,11 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
         raise ValueError("layer_replication is not supported on a MoeShardConfig model")
     modules = {stock_name(name): module for name, module in model.named_modules() if "lora_" not in name}
     parameters = [stock_name(name) for name, _ in model.named_parameters()]
+    for name, module in modules.items():
+        if name.endswith(tuple(config.modules_to_save or ())) and any(
+            p.dtype == torch.uint8 for p in module.parameters()
+        ):
+            raise ValueError(f"{name} is packed, so it cannot be trained whole: adapt it, or load it as float")
     names = [config.target_modules] if isinstance(config.target_modules, str) else config.target_modules or ()
     matches = {
         target: [

@@ -23,6 +23,8 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
     options, rest = parser.parse_known_args(argv)
     if rest and options.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if (getattr(options, "model", None) or "").lower().endswith(".gguf"):
+        options.model, options.gguf_file = str(Path(options.model).absolute().parent), Path(options.model).name
     return options.command, options, rest
 
 
@@ -48,6 +50,7 @@ def _loading(parser: argparse.ArgumentParser) -> None:
     _flag(group, "nf4_block_size", "values per scale (default: 64)", type=int)
     _flag(group, "nf4_double_quant", "quantize the scales too", type=bool)
     _flag(group, "dtype", "the dtype to compute in", choices=DTYPES, default="auto")
+    _flag(group, "gguf_file", "the GGUF file to read from the model's repo or folder")
     _flag(group, "revision", "the model's revision on the Hub")
     _flag(group, "base_id", "the base's name in adapters, if not the Hub id or the folder's name")
 
@@ -57,7 +60,7 @@ def _train(parser: argparse.ArgumentParser) -> None:
         "Any field of TRL's SFTConfig, and so of TrainingArguments, is a flag too: --learning_rate, --max_steps, "
         "--num_train_epochs, --per_device_train_batch_size, --max_length, --push_to_hub and the rest."
     )
-    _flag(parser, "model", "a Hub id or a folder", "model_name_or_path", required=True)
+    _flag(parser, "model", "a Hub id, a folder or a .gguf file", "model_name_or_path", required=True)
     _flag(parser, "data", "a JSONL, JSON, CSV or Parquet file, or a Hub dataset", "dataset_name", required=True)
     _flag(parser, "output", "the folder for the adapter and its checkpoints", "output_dir", required=True)
     _flag(parser, "eval_data", "held-out data, in the same form")

@@ -1,8 +1,9 @@
 """Packed experts and dense layers, with their autograd."""
 
+from .embedding import Embedding
 from .grouped_linear import Lora
 from .linear import Linear
 from .routed import Experts
 from .storage import Stored
 
-__all__ = ["Experts", "Linear", "Lora", "Stored"]
+__all__ = ["Embedding", "Experts", "Linear", "Lora", "Stored"]

@@ -39,7 +39,8 @@ class RowWeights(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, routing: Routing) -> Tensor:
         ctx.rows, ctx.dtype = routing.rows, weights.dtype
-        return weights.reshape(-1).index_select(0, routing.slots).float()
+        # With a cast that does nothing as its last step, torch 2.11 compiles a wrong gradient.
+        return weights.float().reshape(-1).index_select(0, routing.slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

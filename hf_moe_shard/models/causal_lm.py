@@ -103,6 +103,7 @@ class CausalLM(MoeShardModel):
         result.loss_sum, result.num_tokens = loss_sum, count
         return result
 
+    @torch.compiler.disable
     def _chunked(
         self, head: nn.Module, hidden: Tensor, probed: Tensor, targets: Tensor, smoothing: float
     ) -> tuple[Tensor, dict[str, Any]]:
@@ -124,7 +125,7 @@ class CausalLM(MoeShardModel):
         vocabulary = self.config.get_text_config().vocab_size
         valid = (ignored | (targets >= 0) & (targets < vocabulary)).all()
         message = f"head: labels must be {ignore_index} or token ids below {vocabulary}"
-        if not targets.is_cpu:
+        if torch.compiler.is_compiling() or not targets.is_cpu:
             torch._assert_async(valid, message)
         elif not valid:
             raise ValueError(message)

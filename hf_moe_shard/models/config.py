@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from ..experts.derived import Mixin, adopt
 from ..formats import NF4, Float, Format
-from .registry import register
+from .checkpoints import gguf
+from .registry import register, text_model_config
 
-_HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
+HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Options:
     engine: str = "auto"
     overlap_exchange: bool = False
     base_id: str | None = None
+    gguf_file: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("expert_format", "dense_format"):
@@ -77,10 +79,8 @@ class MoeShardConfig(Mixin):
         wants_unused = kwargs.pop("return_unused_kwargs", False)
         if kwargs.pop("trust_remote_code", False):
             raise ValueError("hf_moe_shard runs Transformers' own model classes only: leave out trust_remote_code")
-        stock, unused = AutoConfig.from_pretrained(
-            pretrained_model_name_or_path, return_unused_kwargs=True, trust_remote_code=False, **kwargs
-        )
-        unknown = sorted(unused.keys() & kwargs.keys() - _HUB_ARGUMENTS)
+        stock, unused = _stock_config(pretrained_model_name_or_path, options.gguf_file, **kwargs)
+        unknown = sorted(unused.keys() & kwargs.keys() - HUB_ARGUMENTS)
         if unknown and not wants_unused:
             raise TypeError(f"Unknown option {', '.join(unknown)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
         config = cls.from_config(stock, **asdict(options))
@@ -90,7 +90,7 @@ class MoeShardConfig(Mixin):
     @classmethod
     def from_config(cls, stock: PreTrainedConfig, **options: Any) -> Any:
         """The same, from a config object, which is left as it is."""
-        return cls.adopt(copy.deepcopy(stock), Options(**options))
+        return cls.adopt(text_model_config(copy.deepcopy(stock)), Options(**options))
 
     @staticmethod
     def adopt(stock: PreTrainedConfig, options: Options) -> Any:
@@ -121,6 +121,24 @@ class MoeShardConfig(Mixin):
         """Options say how to load, not what was saved, so a saved config is a stock one."""
         saved = super().to_dict()  # type: ignore[misc]
         return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision")}
+
+
+def _stock_config(source: str | os.PathLike, gguf_file: str | None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    if gguf_file is None:
+        return AutoConfig.from_pretrained(source, return_unused_kwargs=True, trust_remote_code=False, **kwargs)
+    config = gguf.read_config(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))
+    return type(config).from_dict(config.to_dict(), return_unused_kwargs=True, name_or_path=os.fspath(source), **kwargs)
+
+
+def locate_gguf(source: str | os.PathLike, gguf_file: str, kwargs: dict[str, Any]) -> list[str]:
+    return gguf.locate(source, gguf_file, **{name: kwargs[name] for name in HUB_ARGUMENTS if kwargs.get(name)})
+
+
+def load_tokenizer(source: str | os.PathLike, gguf_file: str | None = None, **kwargs: Any) -> Any:
+    """`AutoTokenizer.from_pretrained`, which also knows the tokenizers in the GGUF files that this package reads."""
+    if gguf_file is None:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **kwargs)
+    return gguf.read_tokenizer(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))
 
 
 def default_base_id(name_or_path: str) -> str:

@@ -47,7 +47,8 @@ class Router(Mixin, nn.Module):
         # Without bf16 instructions, torch takes longer over this small product's gradient than we do over attention.
         if not adapters and not (x.is_cpu and torch.is_grad_enabled()):
             return super().forward(x, *args, **kwargs)
-        with _OurLinear((adapters or {}).get("weight", ())) as mode:
+        mode = _OurLinear((adapters or {}).get("weight", ()))
+        with mode:
             out = super().forward(x, *args, **kwargs)
         if adapters and mode.calls != 1:
             raise NotImplementedError(f"{type(self).__name__} is not one linear map, so it cannot take an adapter")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.logging import tqdm
 
-from ..experts import Experts, Stored
+from ..experts import Embedding, Experts, Stored
 from ..formats import Float, Format, PackedFormat, Weight
 from ..kernels import backend_for
 from ..parallel import is_first_rank
@@ -35,10 +35,16 @@ def stored_matrices(model: nn.Module) -> Iterator[tuple[str, Stored, str]]:
             yield f"{prefix}.{attribute}", module, attribute  # type: ignore[misc]
 
 
-def choose_formats(model: nn.Module, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
+def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
     """The matrices to hold packed. Raises if one cannot be."""
     if not experts_of(model):
         raise ValueError("load: this config describes a dense model, with no layer of routed experts")
+    embedding = model.get_input_embeddings()
+    name = next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
+    if type(embedding) is nn.Embedding and name in entries and getattr(entries[name].format, "by_rows", False):
+        Embedding.adopt(embedding)
+    tied = {copy: entries[source] for copy, source in model.all_tied_weights_keys.items() if source in entries}
+    entries = tied | dict(entries) if isinstance(embedding, Embedding) else entries
     body, chosen = {f"{name}.weight" for name in body_linears(model)}, {}
     for name, module, attribute in stored_matrices(model):
         choice = options.expert_format if isinstance(module, Experts) else options.dense_format
@@ -96,7 +102,10 @@ def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any, rows:
     if not isinstance(module, Experts):
         whole = _convert(entry, entry.read(slice(None))[None].to(device), module, attribute)[0]
         return whole[rows.start : rows.stop]
-    out, wanted = like.new_zeros(len(rows), *like.shape[1:], device=device), module.share.owned[rows.start : rows.stop]
+    wanted = module.share.owned[rows.start : rows.stop]
+    if entry.mapped and entry.format == module.layouts[attribute][0] and len(wanted) == module.total_experts:
+        return entry.read(slice(None)).to(device)
+    out = like.new_zeros(len(rows), *like.shape[1:], device=device)
     step = max(1, PIECE_VALUES // (shape.outputs * shape.inputs))
     for start in range(0, len(wanted), step):
         part = wanted[start : start + step]
@@ -109,10 +118,9 @@ def _convert(entry: Entry, piece: Tensor, module: Stored, attribute: str) -> Ten
     format, shape = module.layouts[attribute]
     stored: Format = entry.format or Float(getattr(module, "is_transposed", False))
     if stored == format:
-        return piece
-    values = Weight(stored, piece, shape._replace(experts=len(piece))).decode(
-        piece.dtype if entry.format is None else torch.float32
-    )
+        return piece.flatten(1) if entry.format else piece
+    weight = Weight(stored, piece, shape._replace(experts=len(piece)))
+    values = backend_for(piece.device).decode(weight, torch.float32 if entry.format else piece.dtype)
     if isinstance(format, PackedFormat):
         return backend_for(piece.device).pack(format, values)
     return values.mT if format == Float(transposed=True) else values
@@ -151,6 +159,8 @@ def fill(
         else:
             value = entry.read(slice(rows.start, rows.stop))
         value = (own.cut(value, rows.start * row) if own else value).to(device, dtype)
+        if model.sharding and not value.is_contiguous():
+            value = value.flatten(1).view(empty.shape) if entry.format else value.contiguous()
         if isinstance(empty, nn.Parameter):
             value = nn.Parameter(value, requires_grad=empty.requires_grad)
         vars(value).update({"_is_hf_initialized": True} | ({"resting_slice": own} if own else {}))
@@ -165,7 +175,7 @@ def report_packing(model: Any) -> None:
         format, shape = module.layouts[attribute]
         if isinstance(format, PackedFormat):
             shape = shape._replace(experts=getattr(module, "total_experts", 1))
-            kind = f"{'expert' if isinstance(module, Experts) else 'dense'} weights as {format.name}"
+            kind = f"{'expert' if isinstance(module, Experts) else 'dense'} weights as {getattr(format, 'type', format.name)}"
             amounts = 1, shape.experts * format.expert_bytes(shape), 2 * shape.experts * shape.outputs * shape.inputs
             sizes[kind] = [old + new for old, new in zip(sizes[kind], amounts, strict=True)]
     parts = [f"{n} {kind}, {size / 1e6:,.1f} MB ({size / bf16:.2f} of bf16)" for kind, (n, size, bf16) in sizes.items()]

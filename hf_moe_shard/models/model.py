@@ -14,8 +14,8 @@ from ..files import staged
 from ..parallel import Collection, Sharding, Whole, is_first_rank, together
 from ..parallel.ranks import join
 from . import attention
-from .checkpoints import Entry, check_method, open_checkpoint, packed
-from .config import MoeShardConfig, default_base_id
+from .checkpoints import Entry, check_method, gguf, open_checkpoint, packed
+from .config import MoeShardConfig, default_base_id, locate_gguf
 from .layers import adopt_layers
 from .loading import check_entries, choose_formats, fill, read_matrix, report_packing, stored_matrices
 from .placement import check_training, sharding_for, shards_at_load, whole_layers
@@ -50,30 +50,46 @@ class MoeShardModel(Mixin, PreTrainedModel):
             if kwargs.get(name):
                 raise ValueError(f"load: {name}= cannot be combined with MoeShardConfig, which decides that itself")
         config = copy.deepcopy(config) if config else MoeShardConfig.from_pretrained(pretrained_model_name_or_path)
-        stored = getattr(config, "quantization_config", None) or {}
+        stored = (
+            getattr(config, "quantization_config", None)
+            or getattr(config.get_text_config(), "quantization_config", None)
+            or {}
+        )
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         check_method(stored)
+        vars(config.get_text_config()).pop("quantization_config", None)
         if shards_at_load(config.shard_options):
             join(config.expert_parallel_size)
             given = kwargs.pop("device_map", None)
             if given == "auto" or (isinstance(given, dict) and len(set(given.values())) > 1):
                 raise ValueError("load: each rank of a sharded model uses its own device; leave out device_map")
-        if not stored and not os.path.isdir(pretrained_model_name_or_path):
+        if config.base_revision and kwargs.get("revision") is None:
+            kwargs["revision"] = config.base_revision
+        source, gguf_file = pretrained_model_name_or_path, kwargs.pop("gguf_file", None) or config.gguf_file
+        if config.gguf_file not in (None, gguf_file):
+            raise ValueError(f"load: the config was read from {config.gguf_file}, not from {gguf_file}")
+        if gguf_file:
+            config.gguf_file, paths = gguf_file, locate_gguf(source, gguf_file, kwargs)
+            stored = {"quant_method": gguf.METHOD, "paths": paths, "source": os.fspath(source)}
+            config.dtype = config.dtype or (
+                torch.bfloat16 if gguf.exact_in_bfloat16(gguf.read_header(paths)) else torch.float32
+            )
+            # Transformers is shown no file, or it would decode this one itself.
+            source, kwargs = None, kwargs | {"state_dict": {}, "revision": None, "adapter_kwargs": None}
+        elif not stored and not os.path.isdir(source):
             # Refuse a width that cannot be packed before downloading anything.
             with torch.device("meta"):
                 choose_formats(cls(copy.deepcopy(config)), config.shard_options, {})
         config.quantization_config = {"quant_method": packed.METHOD, "stored": stored}
-        if config.base_revision and kwargs.get("revision") is None:
-            kwargs["revision"] = config.base_revision
-        kwargs["use_safetensors"] = True
-        return super().from_pretrained(pretrained_model_name_or_path, *args, config=config, **kwargs)
+        return super().from_pretrained(source, *args, config=config, **kwargs | {"use_safetensors": True})
 
     def adopt_layers(self) -> None:
         adopt_layers(self)
         self.base_model.register_forward_pre_hook(_TrainingGuard(self))
         self.loaded_vocab_size = self.config.get_text_config().vocab_size
-        if self.config._attn_implementation == "sdpa" and self._can_set_attn_implementation():
-            self.config._attn_implementation = attention.NAME
+        text = self.config.get_text_config()
+        if text._attn_implementation == "sdpa" and self._can_set_attn_implementation():
+            text._attn_implementation = attention.NAME
 
     @property
     def base_id(self) -> str:
@@ -81,6 +97,9 @@ class MoeShardModel(Mixin, PreTrainedModel):
         return self.config.base_id or default_base_id(str(self.name_or_path)) or self.config.model_type
 
     def plan_loading(self, paths: list[str], stored: dict[str, Any]) -> None:
+        if stored.get("quant_method") == gguf.METHOD:
+            paths, self.name_or_path = stored["paths"], stored["source"]
+            self.config.name_or_path = self.name_or_path
         entries = open_checkpoint(self, paths, stored)
         formats = choose_formats(self, self.config.shard_options, entries)
         self._plan = entries, check_entries(self, entries, self.trains_new_head)
@@ -147,8 +166,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
             self.finish_loading()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        if self.sharding:
-            raise NotImplementedError("A sharded model cannot be resized: resize and save it on one process first")
+        if self.sharding or self.get_input_embeddings().weight.dtype == torch.uint8:
+            raise NotImplementedError("Sharded or packed embeddings cannot be resized: resize and save a float model")
         return super().resize_token_embeddings(*args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike, is_main_process: bool = True, **kwargs: Any) -> None:

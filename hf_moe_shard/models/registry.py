@@ -11,17 +11,18 @@ from ..experts.derived import Mixin, derive
 MIXINS: dict[str, type[Mixin]] = {}
 """By Auto class name. The package fills this in, because models import the config that imports this."""
 
+_registered: set[type] = set()
+
 
 def register(config: Any) -> None:
     """Stock config classes keep their stock models: only the derived class is given ours."""
-    if type(config) in transformers.AutoModel._model_mapping._extra_content:
+    if type(config) in _registered:
         return
-    stock_models = {
-        name: mapping[config.stock_class]
-        for name in MIXINS
-        if config.stock_class in (mapping := getattr(transformers, name)._model_mapping)
-    }
-    if not any(_has_experts(model) for model in stock_models.values()):
+    stock_models = {name: model for name in MIXINS if (model := _stock_model(name, config.stock_class))}
+    if "AutoModelForImageTextToText" in stock_models:
+        stock_models.setdefault("AutoModelForCausalLM", stock_models["AutoModelForImageTextToText"])
+    text_model = _stock_model("AutoModel", type(config.get_text_config()))
+    if not any(_has_experts(model) for model in [*stock_models.values(), text_model] if model):
         raise ValueError(
             f"{config.model_type!r} is not a Mixture-of-Experts family that hf_moe_shard supports: it has no routed "
             "experts on Transformers' experts interface. Load a dense model without MoeShardConfig."
@@ -30,6 +31,23 @@ def register(config: Any) -> None:
         model = derive(MIXINS[name], stock)
         model.config_class = type(config)
         getattr(transformers, name).register(type(config), model, exist_ok=True)
+    _registered.add(type(config))
+
+
+def text_model_config(stock: Any) -> Any:
+    """A multimodal checkpoint's text config where the family has a text model of its own, as stock loading picks."""
+    causal, text = _stock_model("AutoModelForCausalLM", type(stock)), stock.get_text_config()
+    if text is stock or causal is None or causal.config_class is not type(text):
+        return stock
+    text.name_or_path, text.dtype = stock.name_or_path, text.dtype or stock.dtype
+    if quantization := getattr(stock, "quantization_config", None):
+        text.quantization_config = quantization
+    return text
+
+
+def _stock_model(auto_class: str, config_class: type) -> Any:
+    mapping = getattr(transformers, auto_class)._model_mapping
+    return mapping[config_class] if config_class in mapping else None  # noqa: SIM401
 
 
 def _has_experts(model: type) -> bool:

@@ -33,9 +33,11 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def attention_linears(model: nn.Module) -> list[str]:
     found = {}
-    for name, module in model.named_modules():
-        if "Attention" in type(module).__name__:
-            found |= dict.fromkeys(_linears(module, name))
+    for prefix, layer in layers_of(model).items():
+        for name, module in layer.named_modules(prefix=prefix):
+            if module is not layer and "Attention" in type(module).__name__:
+                # An indexer picks keys, and no gradient reaches it.
+                found |= dict.fromkeys(path for path in _linears(module, name) if "indexer" not in path)
     return list(found)
 
 
@@ -48,10 +50,11 @@ def body_linears(model: nn.Module) -> list[str]:
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated blocks: the members of each outermost module list."""
+    """The repeated blocks: the members of each outermost module list with experts in it, so not a vision tower's."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not any(name.startswith(f"{layer}.") for layer in found):
+        outermost = isinstance(module, nn.ModuleList) and not any(name.startswith(f"{layer}.") for layer in found)
+        if outermost and any(isinstance(inner, Experts) for inner in module.modules()):
             found |= {f"{name}.{index}": layer for index, layer in enumerate(module)}
     return found
 

@@ -58,6 +58,8 @@ class Sharding:
         for name in self.units:
             unit = model.get_submodule(name)
             resting.wake(list(unit.parameters()), name)
+            for parameter in unit.parameters():
+                parameter.data = parameter.data.contiguous()
             yield unit.to(self.ranks.device) if not any(map(_is_taken, unit.parameters())) else unit
 
 

@@ -1,29 +1,52 @@
 """Checkpoint readers. Each turns files into entries under the names that a float checkpoint would use."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import packed
+from . import bitsandbytes, fp8, gguf, int4, mxfp4, packed
 from .entries import CheckpointError, Entry, read_safetensors
 from .names import rename
 
-_READERS: dict[str, Callable[[dict[str, Entry], dict[str, Any]], dict[str, Entry]]] = {packed.METHOD: packed.interpret}
+
+class _Reader(NamedTuple):
+    read: Callable[[dict[str, Entry], dict[str, Any]], dict[str, Entry]]
+    check: Callable[[dict[str, Any]], None] = lambda settings: None
+    """Refuses from the config alone, before any download."""
 
 
-def check_method(quantization: dict[str, Any] | None) -> None:
-    if quantization and quantization.get("quant_method") not in _READERS:
+_READERS = {
+    packed.METHOD: _Reader(packed.interpret),
+    "awq": _Reader(int4.read_awq, int4.check_awq),
+    "gptq": _Reader(int4.read_gptq, int4.check_gptq),
+    "compressed-tensors": _Reader(int4.read_compressed, int4.check_compressed),
+    "bitsandbytes": _Reader(bitsandbytes.read, bitsandbytes.check),
+    "fp8": _Reader(fp8.read, fp8.check),
+    "mxfp4": _Reader(mxfp4.read),
+}
+
+
+def _reader(quantization: dict[str, Any]) -> _Reader:
+    method = quantization.get("quant_method")
+    name = str(getattr(method, "value", method)).lower()
+    if name not in _READERS:
         raise CheckpointError(
-            f"load: the checkpoint is quantized with {quantization.get('quant_method')!r}; hf_moe_shard reads float "
-            f"checkpoints and {', '.join(_READERS)}"
+            f"load: the checkpoint is quantized with {method!r}; hf_moe_shard reads float checkpoints, GGUF files and "
+            f"{', '.join(_READERS)}"
         )
+    return _READERS[name]
 
 
-def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, Any] | None) -> dict[str, Entry]:
-    """The files' tensors under the model's own names. Only headers are read."""
-    entries = read_safetensors(paths)
+def check_method(quantization: dict[str, Any]) -> None:
     if quantization:
-        entries = _READERS[quantization["quant_method"]](entries, quantization)
-    return rename(model, entries)
+        _reader(quantization).check(quantization)
 
 
-__all__ = ["CheckpointError", "Entry", "check_method", "open_checkpoint"]
+def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, Any]) -> dict[str, Entry]:
+    """The files' tensors under the model's own names. Only headers are read."""
+    if quantization.get("quant_method") == gguf.METHOD:
+        return rename(model, gguf.read_entries(gguf.read_header(list(paths)), model.config))
+    entries = read_safetensors(paths)
+    return rename(model, _reader(quantization).read(entries, quantization) if quantization else entries)
+
+
+__all__ = ["CheckpointError", "Entry", "check_method", "gguf", "open_checkpoint"]

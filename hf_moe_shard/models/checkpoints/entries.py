@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...formats import Format, PackedFormat, Shape
+from ...formats import PackedFormat, Shape
 
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -30,6 +30,8 @@ class Entry(NamedTuple):
     """That part of a stack's experts; `slice(None)` for any whole tensor. A packed matrix is a flat run of bytes."""
     format: PackedFormat | None = None
     dtype: torch.dtype = torch.float32
+    mapped: bool = False
+    """Reading gives a view of a mapped file, which a model should keep rather than copy."""
 
     @property
     def matrix_shape(self) -> Shape:
@@ -83,14 +85,15 @@ def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
     first = experts[0]
     for index, parts in enumerate(experts):
         alike = [(p.shape, p.format, p.dtype) for p in parts] == [
-            (p.shape, first[0].format, first[0].dtype) for p in first
-        ]
-        if not alike or any(len(part.shape) != 2 or part.shape[1] != first[0].shape[1] for part in parts):
+            (first[0].shape, first[0].format, first[0].dtype)
+        ] * len(first)
+        if not alike or len(first[0].shape) != 2:
             found = [(p.shape, p.format or p.dtype) for p in parts]
             raise CheckpointError(f"load: in {name}, expert {index} has the shapes and types {found}, unlike the rest")
-    format: Format | None = first[0].format
+    format = first[0].format
+    join = partial(format.join, shape=first[0].matrix_shape) if format else torch.cat
 
     def read(part: slice) -> Tensor:
-        return torch.stack([torch.cat([entry.read(slice(None)) for entry in parts]) for parts in experts[part]])
+        return torch.stack([join([entry.read(slice(None)) for entry in parts]) for parts in experts[part]])
 
-    return Entry((len(experts), sum(p.shape[0] for p in first), first[0].shape[1]), read, format, first[0].dtype)  # type: ignore[arg-type]
+    return Entry((len(experts), sum(p.shape[0] for p in first), first[0].shape[1]), read, format, first[0].dtype)

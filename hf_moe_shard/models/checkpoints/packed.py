@@ -40,7 +40,8 @@ def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str,
         for name in entries.keys() & set(group["names"]):
             stored, entry = entries[name], entries[name]._replace(shape=tuple(group["shape"]), format=format)
             size = (*entry.shape[:-2], format.expert_bytes(entry.matrix_shape))
-            if (stored.dtype, stored.shape) != (torch.uint8, size):
+            # Halves that were mapped from a GGUF file have a dimension more.
+            if stored.dtype != torch.uint8 or stored.shape not in (size, (size[0], 2, size[-1] // 2)):
                 raise CheckpointError(
                     f"load: {name} is {stored.dtype} {stored.shape}, but {json.dumps(group['format'])} needs uint8 {size}"
                 )

@@ -1,0 +1,32 @@
+"""An embedding whose rows stay packed, as a GGUF file's do. A tied head shares its bytes."""
+
+from torch import Tensor, nn
+
+from ..formats import Float, Shape, Weight
+from ..kernels import backend_for
+from .derived import adopt
+from .storage import Stored
+
+
+class Embedding(Stored):
+    weight: nn.Parameter
+    dtype_marker: Tensor
+    rank = 2
+
+    @classmethod
+    def adopt(cls, module: nn.Embedding) -> "Embedding":
+        embedding = adopt(module, cls)
+        embedding.layouts = {"weight": (Float(), Shape(1, *module.weight.shape))}
+        # An empty buffer follows the model's casts, and so tells which dtype to decode to.
+        embedding.register_buffer("dtype_marker", module.weight.new_empty(0), persistent=False)
+        return embedding
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if not self.is_packed("weight"):
+            return super().forward(ids)
+        format, shape = self.layouts["weight"]
+        rows = self.weight.view(shape.outputs, -1).index_select(0, ids.flatten())
+        if not len(rows):
+            return self.dtype_marker.new_empty(*ids.shape, shape.inputs)
+        picked = Weight(format, rows.flatten(), shape._replace(outputs=len(rows)))
+        return backend_for(rows.device).decode(picked, self.dtype_marker.dtype).view(*ids.shape, shape.inputs)

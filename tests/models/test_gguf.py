@@ -1,0 +1,101 @@
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from hf_moe_shard import MoeShardConfig
+from hf_moe_shard.models.checkpoints import CheckpointError, gguf
+from tests.families import load, load_stock, logits_of
+from tests.gguf_files import ARCHITECTURES, wide, write_gguf
+from tests.models.test_quantized_checkpoints import assert_trains_as_decoded
+
+
+@pytest.fixture
+def source(checkpoint):
+    def make(family="qwen3_moe"):
+        # Random blocks are large, so soften what Granite would otherwise not scale.
+        return checkpoint(family, **wide(family), **({"attention_multiplier": 0.02} if family == "granitemoe" else {}))
+
+    return make
+
+
+def open_gguf(folder, name="model.gguf", **loading):
+    config = MoeShardConfig.from_pretrained(folder, gguf_file=name)
+    return AutoModelForCausalLM.from_pretrained(folder, config=config, gguf_file=name, **loading)
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_values_logits_and_gradients(source, tmp_path, family):
+    decoded = write_gguf(source(family), tmp_path)
+    model = open_gguf(tmp_path)
+    assert model.dtype == torch.float32, "these norms are not exact in bf16"
+    assert_trains_as_decoded(model, decoded, tmp_path)
+
+
+def test_split_files_mixed_halves_and_a_type_with_no_decoder(source, tmp_path, caplog):
+    decoded = write_gguf(source(), tmp_path, {"ffn_up_exps": "Q3_K", "attn_q": "Q5_1"}, split_max_tensors=9)
+    first = min(tmp_path.glob("*.gguf"))
+    torch.testing.assert_close(
+        logits_of(open_gguf(tmp_path, first.name)), logits_of(load_stock(decoded)), rtol=0, atol=2e-4
+    )
+    assert "Q5_1" in caplog.text and "slower" in caplog.text
+    first.rename(tmp_path / "model.gguf")
+    with pytest.raises(ValueError, match="one of 3 parts"):
+        open_gguf(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_weights_stay_in_the_mapped_file(source, tmp_path):
+    write_gguf(source(), tmp_path)
+    model = open_gguf(tmp_path, dtype=torch.bfloat16)
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    large = {name: p for name, p in model.named_parameters() if "norm" not in name and not name.endswith("gate.weight")}
+    assert [name for name, p in large.items() if not any(p.data_ptr() in span for span in spans)] == []
+    assert logits_of(model).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("key", ["expert_count", "expert_used_count", "expert_feed_forward_length"])
+def test_missing_metadata_is_named(source, tmp_path, key):
+    write_gguf(source(), tmp_path, leave_out=key)
+    with pytest.raises(ValueError, match=f"qwen3moe.{key}"):
+        open_gguf(tmp_path)
+
+
+def test_bad_files_are_named(source, tmp_path):
+    write_gguf(source(), tmp_path / "other", architecture="dbrx")
+    with pytest.raises(ValueError, match="architecture 'dbrx'"):
+        open_gguf(tmp_path / "other")
+    write_gguf(source(), tmp_path)
+    data = (tmp_path / "model.gguf").read_bytes()
+    for name, damaged, message in (
+        ("cut.gguf", data[:-100], "does not fit in the file"),
+        ("huge.gguf", data[:8] + struct.pack("<Q", 2**60) + data[16:], "more than the file holds"),
+        ("text.gguf", b"version https://git-lfs.github.com/spec/v1", "does not start as"),
+        ("renamed.gguf", data.replace(b"blk.1.attn_v.", b"blk.1.attn_x."), r"(?s)v_proj\.weight.*attn_x"),
+    ):
+        (tmp_path / name).write_bytes(damaged)
+        with pytest.raises(ValueError, match=message):
+            load(tmp_path, gguf_file=name)
+
+
+def test_a_damaged_header_is_read_or_refused(source, tmp_path):
+    write_gguf(source(), tmp_path)
+    data, refused = (tmp_path / "model.gguf").read_bytes(), []
+
+    @given(at=st.integers(0, 2200), byte=st.integers(0, 255))
+    def damage(at, byte):
+        path = tmp_path / f"{at}-{byte}.gguf"
+        path.write_bytes(data[:at] + bytes([byte]) + data[at + 1 :])
+        try:
+            assert all(t.start + t.size <= len(data) for t in gguf.read_header([str(path)]).tensors.values())
+        except CheckpointError:
+            refused.append(at)
+
+    damage()
+    assert refused
