@@ -83,9 +83,11 @@ def _matmul(route: str, weight: Weight, counts: list[int], transpose: bool, dtyp
 
 
 def _matmuls(dtype: torch.dtype, tiny: bool) -> Iterator[Case]:
-    for kind in list(WEIGHT_KINDS)[-1:] if tiny else WEIGHT_KINDS:
+    for kind in WEIGHT_KINDS:
         weight = make_weight(kind, 5, DEVICE)[0]
         yield f"decode {kind}", partial(_op, "decode", weight, dtype)
+        if tiny and kind != "halves-mixed":
+            continue
         loads = [[1, 0, 0, 0, 1]] if tiny else [[17, 0, 1, 300, 7], [0, 0, 0, 0, 515], [0] * 5]
         for route, transpose, counts in product(ONLY, (False, True), loads):
             yield f"{kind} {route} {transpose=} {counts}", partial(_matmul, route, weight, counts, transpose, dtype)

@@ -77,7 +77,11 @@ TRACED = TracedBackend()
 def _spell(format: Format) -> str:
     """A schema has no type for a format, so it travels as the text of its dict."""
     # Dynamo in torch 2.11 cannot follow `vars` here. A dataclass lists its arguments in `__match_args__`.
-    return "{" + "".join(f"{key!r}: {getattr(format, key)!r}," for key in ("name", *format.__match_args__)) + "}"
+    text = ""
+    for key in ("name", *format.__match_args__):
+        value = getattr(format, key)
+        text += f"{key!r}: {_spell(value)}," if isinstance(value, Format) else f"{key!r}: {value!r},"
+    return "{" + text + "}"
 
 
 @cache

@@ -1,6 +1,7 @@
 """Compile, with no GPU, every kernel that the backend launches for an adapted model. Prints what was built, as JSON.
 
     python -m tests.gpu.offline 90 bfloat16
+    python -m tests.gpu.offline 90 bfloat16 Q4_K fp8    # instead, each matmul of these kinds of weight, or of `all`
 
 It needs a process of its own, since Triton chooses between compiling and interpreting when it is imported.
 """
@@ -8,13 +9,14 @@ It needs a process of its own, since Triton chooses between compiling and interp
 import json
 import re
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
+from hf_moe_shard.formats import GGUF, NF4, Int4, Shape, Weight, float_weight
 from hf_moe_shard.kernels import LogitTransform, LowRank
 from hf_moe_shard.kernels.gpu import TritonBackend, tiles
 from hf_moe_shard.kernels.gpu.routes import ONLY
@@ -41,7 +43,7 @@ def compile_only(capability):
     return built
 
 
-def launch_everything(dtype, tokens, every_format):
+def launch_everything(dtype, tokens):
     backend, shape = TritonBackend(), Shape(EXPERTS, NARROW, WIDE)
     routing = backend.route(torch.zeros(tokens, CHOICES, dtype=torch.int64), EXPERTS)
     offsets, gather, rows = routing.offsets, routing.tokens, tokens * CHOICES
@@ -72,12 +74,31 @@ def launch_everything(dtype, tokens, every_format):
     labels = torch.zeros(tokens + 1, dtype=torch.int64)[tokens % 2 :][:tokens]
     backend.cross_entropy_(torch.empty(tokens, VOCABULARY, dtype=dtype), labels, LogitTransform(2, 30), 0.1)
 
-    for make in WEIGHT_KINDS.values() if every_format else ():
-        weight = make(EXPERTS)
-        backend.decode(weight, dtype)
-        backend.thresholds = ONLY["fused"]
-        bias = torch.empty(weight.shape[:2], dtype=dtype)
-        backend.matmul(torch.empty(rows, weight.shape.inputs, dtype=dtype), weight, offsets, bias=bias)
+
+def decode_every_kind(dtype):
+    """The decode kernel is the cheapest that holds a decoder."""
+    for make in WEIGHT_KINDS.values():
+        TritonBackend().decode(make(2), dtype)
+
+
+def embed(dtype, tokens):
+    for format, width in ((GGUF("Q6_K"), 768), (GGUF("F16"), 544), (Int4(128), 576)):
+        shape = Shape(1, tokens, width)
+        TritonBackend().decode(Weight(format, torch.empty(format.expert_bytes(shape), dtype=torch.uint8), shape), dtype)
+
+
+def multiply_every_way(kind, dtype):
+    backend, weight = TritonBackend(), WEIGHT_KINDS[kind](EXPERTS)
+    for backend.thresholds, transpose in product((ONLY["few"], ONLY["fused"]), (False, True)):
+        x = torch.empty(48, weight.shape[1 if transpose else 2], dtype=dtype)
+        bias = torch.empty(EXPERTS, weight.shape[2 if transpose else 1], dtype=dtype)
+        backend.matmul(x, weight, torch.zeros(EXPERTS + 1, dtype=torch.int32), transpose=transpose, bias=bias)
+
+
+def widest_load(ptx):
+    """In bytes, leaving out the tables' loads."""
+    loads = re.findall(r"ld\.global(?!\.nc\.f32)\S*?(?:\.v(\d))?\.[a-z](\d+)\s", ptx)
+    return max((int(count or 1) * int(bits) // 8 for count, bits in loads), default=0)
 
 
 def describe(kernel, arguments):
@@ -87,6 +108,8 @@ def describe(kernel, arguments):
         "sixteen_bit": any(
             getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) for value in arguments.values()
         ),
+        "settings": arguments.get("SETTINGS"),
+        "widest_load": widest_load(kernel.asm["ptx"]),
         "shared": kernel.metadata.shared,
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", kernel.asm["ptx"]))),
     }
@@ -94,8 +117,16 @@ def describe(kernel, arguments):
 
 if __name__ == "__main__":
     built, dtype = compile_only(int(sys.argv[1])), getattr(torch, sys.argv[2])
-    launch_everything(dtype, 48, every_format="--every-format" in sys.argv)
-    first = len(built)
-    for tokens in (1, 7, 4096):
-        launch_everything(dtype, tokens, every_format=False)
-    print(json.dumps({"kernels": [describe(*entry) for entry in built.values()], "recompiled": len(built) - first}))
+    if kinds := sys.argv[3:]:
+        for kind in WEIGHT_KINDS if kinds == ["all"] else kinds:
+            multiply_every_way(kind, dtype)
+        first = len(built)
+    else:
+        decode_every_kind(dtype)
+        for tokens in (48, 1, 7, 4096):
+            launch_everything(dtype, tokens)
+            embed(dtype, tokens)
+            if tokens == 48:
+                first = len(built)
+    report = {"kernels": [describe(*entry) for entry in built.values()], "recompiled": len(built) - first}
+    print(json.dumps(report, default=lambda constant: str(getattr(constant, "value", constant))))

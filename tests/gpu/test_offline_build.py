@@ -1,6 +1,7 @@
 """The interpreter cannot show that a kernel compiles, fits, or uses the tensor cores."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from hf_moe_shard.formats import GGUF
+from hf_moe_shard.kernels.gpu.decoders.gguf import BLOCK_TYPES
 from hf_moe_shard.kernels.gpu.tiles import TILES
 
 KERNELS = {"_sort", "_matmul", "_decode", "_outer", "_swiglu", "_combine", "_rms_norm", "_cross_entropy"}
@@ -15,13 +18,11 @@ KERNELS = {"_sort", "_matmul", "_decode", "_outer", "_swiglu", "_combine", "_rms
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+# A build is slow, and the two 16-bit types take the same tiles, so each card gets one.
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16")])
 def test_every_kernel_compiles(capability, dtype):
-    # A decoder does not depend on the card or on the result's dtype, so one build of them all is enough.
-    formats = ["--every-format"] if (capability, dtype) == (80, "bfloat16") else []
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.offline", str(capability), dtype, *formats],
+        [sys.executable, "-m", "tests.gpu.offline", str(capability), dtype],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -40,3 +41,8 @@ def test_every_kernel_compiles(capability, dtype):
             assert wanted in kernel["tensor_cores"], kernel
     largest = TILES["hopper" if capability == 90 else "float"]
     assert list(largest[:3]) in [kernel["tile"] for kernel in report["kernels"]]
+
+    # The compiler merges loads where it believes them aligned, and a card faults if they are not.
+    for type in BLOCK_TYPES:
+        loads = [k["widest_load"] for k in report["kernels"] if k["name"] == "_decode" and k["settings"][0] == type]
+        assert 0 < max(loads) <= math.gcd(GGUF(type).block[1], 16), type

@@ -1,12 +1,16 @@
 """Our ops under torch.compile."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
-from hf_moe_shard.kernels import LogitTransform, eager_backend
+from hf_moe_shard.formats import GGUF, NF4, Joined, Shape, Weight, float_weight
+from hf_moe_shard.kernels import BACKEND_VARIABLE, LogitTransform, eager_backend
 from hf_moe_shard.kernels.ops import TRACED
 from tests.families import EXPERTS, adapt, load
+from tests.weights import make_weight
 
 CPU = torch.device("cpu")
 
@@ -44,3 +48,18 @@ def test_the_other_ops_trace():
         return logits, losses, backend.decode(packed, torch.float32), backend.decode(floats, torch.float32)
 
     torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(TRACED), run(eager_backend(CPU)))
+
+
+def test_every_format_reaches_its_operator():
+    weights = [make_weight(kind, 2, CPU)[0] for kind in ("int4-ordered", "fp8", "halves-apart", "halves-mixed")]
+    mixed, plain = weights[-1], make_weight("halves-apart", 2, CPU)[0]
+    data = torch.cat([mixed.data, plain.data.flatten(1)], dim=1)
+    weights.append(Weight(Joined(mixed.format, GGUF("Q4_K")), data, mixed.shape._replace(outputs=52)))
+
+    def run():
+        return [TRACED.decode(weight, torch.float32) for weight in weights]
+
+    # The reference backend spares the test compiling CPU decoders.
+    with patch.dict(os.environ, {BACKEND_VARIABLE: "reference"}):
+        decoded = torch.compile(run, fullgraph=True, backend="aot_eager")()
+    assert all(map(torch.equal, decoded, [weight.decode() for weight in weights]))

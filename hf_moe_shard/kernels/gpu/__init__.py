@@ -1,12 +1,12 @@
-"""The GPU backend, in Triton. No op waits for the device, and none launches a kernel per expert."""
+"""The GPU backend, in Triton. Given a decoder, no op waits for the device or launches a kernel per expert."""
 
 import torch
 from torch import Tensor
 
 from ...formats import Weight
-from ..reference import Backend, LogitTransform, LowRank, Routing
+from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path
 from . import decode, loss, norm, routing, swiglu
-from .decoders import has_decoder
+from .decoders import has_decoder, unwrapped
 from .launch import contiguous
 from .matmul import Product
 from .outer import grouped_outer
@@ -20,7 +20,11 @@ class TritonBackend(Backend):
         self.thresholds = Thresholds.from_environment()
 
     def decode(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        return decode.decode(weight, dtype) if has_decoder(weight.format) else super().decode(weight, dtype)
+        weight = unwrapped(weight)
+        if has_decoder(weight):
+            return decode.decode(weight, dtype)
+        note_slow_path(weight.format, self.name)
+        return super().decode(weight, dtype)
 
     def route(self, choices: Tensor, experts: int) -> Routing:
         return routing.route(choices, experts)
@@ -61,7 +65,7 @@ class TritonBackend(Backend):
         if rows:
             gather, offsets, reduced, factor, bias = map(contiguous, (gather, offsets, reduced, factor, bias))
             product = Product(out, x.contiguous(), gather, offsets, reduced, factor, bias, experts, transpose)
-            multiply(product, weight, self.thresholds)
+            multiply(product, unwrapped(weight), self.thresholds, self.decode)
         return out
 
     def outer(

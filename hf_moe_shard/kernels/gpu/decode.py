@@ -21,7 +21,7 @@ def decode(weight: Weight, dtype: torch.dtype) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N"])  # an embedding's N is its number of tokens
 def _decode(
     out: tl.tensor,
     data: tl.tensor,

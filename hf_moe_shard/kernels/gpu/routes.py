@@ -1,14 +1,17 @@
 """The three ways to multiply by a weight, and the choice among them."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...formats import Float, Weight, float_weight
-from .decode import decode
 from .decoders import has_decoder
 from .matmul import Product, grouped_matmul
+
+Decode = Callable[[Weight, torch.dtype], Tensor]
 
 THRESHOLDS_VARIABLE = "HF_MOE_SHARD_GPU_THRESHOLDS"
 SCRATCH_BYTES = 1 << 30
@@ -45,25 +48,25 @@ ONLY = {
 """Thresholds that force each route."""
 
 
-def multiply(product: Product, weight: Weight, thresholds: Thresholds) -> None:
+def multiply(product: Product, weight: Weight, thresholds: Thresholds, decode: Decode) -> None:
     rows_per_expert = product.out.shape[0] / product.experts
     few = rows_per_expert <= thresholds.few
     if isinstance(weight.format, Float):
         _multiply_floats(product, weight, 0, few)
-    elif has_decoder(weight.format) and (few or rows_per_expert < thresholds.scratch):
+    elif has_decoder(weight) and (few or rows_per_expert < thresholds.scratch):
         grouped_matmul(product, weight, few=few)
     else:
-        _through_scratch(product, weight, few)
+        _through_scratch(product, weight, few, decode)
 
 
-def _through_scratch(product: Product, weight: Weight, few: bool) -> None:
+def _through_scratch(product: Product, weight: Weight, few: bool, decode: Decode) -> None:
     (experts, outputs, inputs), dtype = weight.shape, product.out.dtype
-    ours = has_decoder(weight.format)
+    ours = has_decoder(weight)
     step = max(1, (SCRATCH_BYTES // dtype.itemsize if ours else REFERENCE_VALUES) // (outputs * inputs))
     for first in range(0, experts, step):
         data = weight.data if step >= experts else weight.data[first : first + step]
         piece = Weight(weight.format, data, weight.shape._replace(experts=min(step, experts - first)))
-        _multiply_floats(product, float_weight(decode(piece, dtype) if ours else piece.decode(dtype)), first, few)
+        _multiply_floats(product, float_weight(decode(piece, dtype)), first, few)
 
 
 def _multiply_floats(product: Product, weight: Weight, first: int, few: bool) -> None:

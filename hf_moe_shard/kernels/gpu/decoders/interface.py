@@ -1,6 +1,7 @@
 """What a format gives the GPU kernels.
 
-Its file has a function `decoder(format, shape, device) -> Decoder`, and a Triton function
+Its file has a function `decoder(format, shape, device) -> Decoder | None`, which runs before every launch,
+and a Triton function
 
     tile(data, tables, layout, n, k, N, K, SETTINGS, ROWS, COLUMNS)
 
@@ -22,10 +23,10 @@ class Decoder(NamedTuple):
     tile: Any
     layout: tuple[int, ...]
     """Strides and offsets. They are passed at run time, so that matrices of many shapes share one compiled kernel."""
-    settings: tuple[int, ...] = (0,)
-    """Constants to compile in."""
+    settings: tuple[Any, ...] = (0,)
+    """Constants to compile in. Triton 3.6 needs strings, and what a nested tuple holds, wrapped in `tl.constexpr`."""
     tables: Tensor | None = None
-    """On the weight's device."""
+    """On the weight's device, and cached, so that a launch copies nothing and a CUDA graph can keep its address."""
 
 
 @triton.jit

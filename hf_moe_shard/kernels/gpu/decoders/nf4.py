@@ -1,8 +1,11 @@
 """NF4, with or without double quantization."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ....formats import NF4, Shape
 from ....formats.nf4 import BLOCKS_PER_GROUP, LEVELS, SCALE_LEVELS
@@ -15,7 +18,12 @@ _SCALE_TABLE = tl.constexpr(len(LEVELS))
 def decoder(format: NF4, shape: Shape, device: torch.device) -> Decoder:
     at = format.sections(shape)
     layout = shape.inputs // 2, at.scales, at.groups, at.offset
-    return Decoder(tile, layout, (format.block_size, format.double_quant), torch.cat([LEVELS, SCALE_LEVELS]).to(device))
+    return Decoder(tile, layout, (format.block_size, format.double_quant), _tables(device))
+
+
+@cache
+def _tables(device: torch.device) -> Tensor:
+    return torch.cat([LEVELS, SCALE_LEVELS]).to(device)
 
 
 @triton.jit
