@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters import ExpertLoraConfig, load_adapter
+    from .decoding import Session
     from .models import MoeShardConfig, load_tokenizer
     from .training import MoeTrainer, MoeTrainerMixin
 
@@ -18,11 +19,20 @@ _HOMES = {
     "load_adapter": "adapters",
     "MoeShardConfig": "models",
     "load_tokenizer": "models",
+    "Session": "decoding",
     "MoeTrainer": "training",
     "MoeTrainerMixin": "training",
 }
 
-__all__ = ["ExpertLoraConfig", "MoeShardConfig", "MoeTrainer", "MoeTrainerMixin", "load_adapter", "load_tokenizer"]
+__all__ = [
+    "ExpertLoraConfig",
+    "MoeShardConfig",
+    "MoeTrainer",
+    "MoeTrainerMixin",
+    "Session",
+    "load_adapter",
+    "load_tokenizer",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -49,3 +49,9 @@ def sync(folder: Path) -> list[Path]:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     return files
+
+
+def check_new(destination: str | os.PathLike, overwrite: bool) -> None:
+    path = Path(destination)
+    if not overwrite and path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"{path} exists: choose another output, or pass --overwrite")

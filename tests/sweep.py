@@ -13,10 +13,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from peft import PeftModel
+from peft import get_peft_model
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
+from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.models.structure import experts_of
 from tests.families import VOCABULARY, adapt, batch, load, load_stock
 from tests.models.test_against_stock import gradients
@@ -26,7 +27,7 @@ SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model out_hidden_size intermediate_size moe_intermediate_size shared_intermediate_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size "
-    "intermediate_size_mlp dense_intermediate_size share_expert_dim expert_intermediate_size projection_dim",
+    "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim adapter_out_dim d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim expert_intermediate_size projection_dim",
     32: "kv_lora_rank q_lora_rank o_lora_rank moe_latent_size",
     16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim qk_nope_head_dim qk_rope_head_dim index_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size mamba_head_dim mamba_chunk_size "
@@ -43,6 +44,33 @@ SIZES = {name: value for value, names in SMALL.items() for name in names.split()
 PER_FAMILY = {
     "gemma4_text": {"enable_moe_block": True},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "bailing_hybrid": {"num_experts_per_tok": 2, "n_group": 2, "topk_group": 2},
+    "dots1": {"n_shared_experts": 1},
+    "glm4v_moe_text": {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [2, 1, 1],
+        }
+    },
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kolibri1_1": {"index_num_heads": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "mistral4": {"head_dim": 32},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 2,
+        "ngram_vocab_size_base": 64,
+        "ple_embed_dim": 64,
+        "split_ngram_parts": 1,
+    },
+    "step3p5": {"sliding_window": 8},
+    "zaya": {"num_experts_per_tok": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
@@ -107,6 +135,7 @@ def write_stock(family, folder):
         if "bias" in name or not parameter.any():
             parameter.data += 0.1 * torch.randn_like(parameter)
     model(**batch(), use_cache=False)
+    model.generate(batch()["input_ids"][:1], max_new_tokens=2)
     model.save_pretrained(folder)
     return AutoModelForCausalLM if type(config) in AutoModelForCausalLM._model_mapping else auto
 
@@ -116,7 +145,14 @@ def compare(folder, auto, options):
     stock, layer = load_stock(folder, like=ours, auto=auto), next(iter(experts_of(ours).values()))
     ours = adapt(ours)
     ours.save_pretrained(f"{folder}-adapter")
-    stock = PeftModel.from_pretrained(stock, f"{folder}-adapter", is_trainable=True, strict_adapter_check="error")
+    # Not from_pretrained: for a few multimodal families, stock PEFT misnames the keys even of its own adapters.
+    saved = SavedAdapter.read(f"{folder}-adapter")
+    saved.config.inference_mode = False
+    stock = get_peft_model(stock, saved.config)
+    for name, parameter in stock.named_parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(saved.tensors.pop(name.replace(".default", "")))
+    assert not saved.tensors
     results = []
     for model in (ours, stock):
         torch.manual_seed(0)

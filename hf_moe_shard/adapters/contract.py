@@ -1,6 +1,7 @@
 """What an adapter was trained on, and whether a model fits that. docs/adapters.md gives the format."""
 
 import json
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -22,7 +23,7 @@ METADATA_KEY = "hf_moe_shard"
 
 Contract = dict[str, Any]
 
-FIELDS_TO_USE = ("base_id", "shape")
+FIELDS_TO_USE = ("base_id", "shape", "pooling")
 FIELDS_TO_RESUME = (*FIELDS_TO_USE, "base_revision", "format", "rank", "scale", "dropout", "dtypes", "trains")
 _TARGET_FIELDS = {
     "shape": list,
@@ -80,6 +81,8 @@ def describe(model: PeftModel, adapter: str) -> Contract:
         "version": VERSION,
         "base_id": base.base_id,
         "base_revision": base.config.base_revision,
+        "gguf_file": base.config.gguf_file and os.path.basename(base.config.gguf_file),
+        "pooling": getattr(base.config, "pooling", None),
         "backends": sorted(
             {backend_for(device).name for device in {p.device for p in base.parameters()} if device.type != "meta"}
         ),
@@ -112,7 +115,7 @@ def parse(text: str, source: str) -> Contract:
 def check(saved: Contract, present: Contract, required: Collection[str], source: str) -> None:
     """Name every required field that differs, with both values."""
     differing: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for field in ("base_id", "base_revision"):
+    for field in ("base_id", "base_revision", "pooling"):
         if saved.get(field) and present[field] and saved[field] != present[field]:
             differing[field, repr(saved[field]), repr(present[field])] = []
     for name, target in saved["targets"].items():
@@ -135,6 +138,8 @@ def check(saved: Contract, present: Contract, required: Collection[str], source:
     lines = [line(*key, names) for key, names in differing.items() if key[0] in required]
     if "shape" in fields:
         lines.append("An adapter cannot be used on other shapes: load the base that it names.")
+    elif "pooling" in fields:
+        lines.append(f"Its head was trained for pooling={saved['pooling']!r}: pass that to MoeShardConfig.")
     else:
         ways = [f"base_id={saved['base_id']!r}"] if "base_id" in fields else []
         ways += [f"allow_changed={changed}"] if (changed := [field for field in fields if field != "base_id"]) else []

@@ -8,6 +8,7 @@ from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel, PeftType
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..models import MoeShardModel
+from .hub import push_adapters
 from .loading import load_adapter
 from .saving import save_adapters
 from .tuner import ExpertLoraModel, LoraDispatch
@@ -45,6 +46,7 @@ def _load_another(model: PeftModel, *args: Any, **kwargs: Any) -> _IncompatibleK
 def install() -> None:
     PEFT_TYPE_TO_TUNER_MAPPING[PeftType.LORA] = LoraDispatch
     _redirect("save_pretrained", save_adapters)
+    _redirect("push_to_hub", push_adapters)
     _redirect("load_adapter", _load_another)
     stock = PeftModel.from_pretrained.__func__
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
-from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from torch import Tensor, nn
 
 from ..experts.derived import derive
@@ -17,6 +16,7 @@ from ..parallel import Whole
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
 from .folder import SavedAdapter
+from .per_expert import fused
 from .saving import file_keys
 from .tuner import expert_factors
 
@@ -44,9 +44,9 @@ def load_adapter(
     if base_id is not None and not base_id.strip():
         raise ValueError("base_id must not be empty")
     if refused := set(allow_changed) - (set(FIELDS_TO_RESUME) - set(FIELDS_TO_USE)):
-        raise ValueError(f"allow_changed takes {FIELDS_TO_RESUME[2:]}, not {sorted(refused)}")
+        raise ValueError(f"allow_changed takes {FIELDS_TO_RESUME[len(FIELDS_TO_USE) :]}, not {sorted(refused)}")
 
-    saved, source = SavedAdapter.read(adapter, **hub_options), f"The adapter {os.fspath(adapter)}"
+    saved, source = fused(SavedAdapter.read(adapter, **hub_options), base), f"The adapter {os.fspath(adapter)}"
     config = _config_for(saved, is_trainable)
     exists = adapter_name in getattr(model, "peft_config", ())
     required = set(FIELDS_TO_RESUME if is_trainable else FIELDS_TO_USE) - set(allow_changed)
@@ -97,13 +97,13 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
     config.inference_mode = not trains
     if trains:
         model.set_requires_grad(name)
+    state = model.state_dict(keep_vars=True)
+    for key, parameter in file_keys(model, name, embeddings=False).items() if saved.contract else ():
+        if ".lora_" in key and key in saved.tensors and saved.tensors[key].dtype in (torch.bfloat16, torch.float16):
+            state[parameter].data = state[parameter].data.to(saved.tensors[key].dtype)
     for matrix, layer in contract.adapted_layers(model, name):
         if target := (saved.contract or {}).get("targets", {}).get(matrix):
-            for side, dtype, trained in zip(
-                (layer.lora_A, layer.lora_B), target["dtypes"], target["trains"], strict=False
-            ):
-                if dtype in ("float32", "bfloat16", "float16"):
-                    side[name].to(getattr(torch, dtype))
+            for side, trained in zip((layer.lora_A, layer.lora_B), target["trains"], strict=False):
                 side[name].requires_grad_(trains and (trained or not any(target["trains"])))
     return model
 
@@ -119,7 +119,12 @@ def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, 
     for matrix in terms["targets"]:
         if found := contract.describe_base(base, matrix):
             targets[matrix] = found | (contract.describe_adapter(layers[matrix], name) if matrix in layers else {})
-    return {"base_id": base_id or base.base_id, "base_revision": base.config.base_revision, "targets": targets}
+    return {
+        "base_id": base_id or base.base_id,
+        "base_revision": base.config.base_revision,
+        "pooling": getattr(base.config, "pooling", None),
+        "targets": targets,
+    }
 
 
 def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
@@ -127,6 +132,8 @@ def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
     return contract.describe(twin, name) | {
         "base_id": _stated_base(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
         "base_revision": None,
+        # Stock classifiers read the last token.
+        "pooling": "last",
     }
 
 
@@ -151,10 +158,8 @@ def _checked_tensors(
 ) -> dict[str, Tensor]:
     """The file's tensors under their names in the model."""
     tensors = saved.tensors
-    needed, allowed = file_keys(holder, name, embeddings=False), file_keys(holder, name, embeddings=False)
-    allowed |= file_keys(holder, name, embeddings=True)
-    if needed.keys() - tensors.keys():
-        tensors = convert_peft_adapter_state_dict_for_transformers(twin, twin.peft_config[name], tensors, name)
+    needed = file_keys(holder, name, embeddings=False)
+    allowed = file_keys(holder, name, embeddings=True) | needed
     state, factors = twin.state_dict(), expert_factors(twin)
     shapes = {
         key: (factors[n].to_stock(state[n]) if n in factors else state[n]).shape
@@ -177,4 +182,11 @@ def _checked_tensors(
 def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     whole, factors = Whole(model), expert_factors(model)
     for name, tensor in tensors.items():
-        whole.write(name, factors[name].from_stock(tensor) if name in factors else tensor)
+        value, (module, _, attribute) = (
+            factors[name].from_stock(tensor) if name in factors else tensor,
+            name.rpartition("."),
+        )
+        if whole.tensors[name].is_meta:
+            setattr(model.get_submodule(module), attribute, nn.Parameter(value.contiguous(), requires_grad=False))
+        else:
+            whole.write(name, value)

@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
@@ -10,6 +11,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from ..files import staged
 from ..parallel import Collection, Whole, is_first_rank, together
 from . import contract
+from .card import CARD_FILE, is_ours, write_card
 from .folder import SavedAdapter
 from .tuner import expert_factors
 
@@ -44,15 +46,17 @@ def save_adapters(
     save_embedding_layers: bool | str = "auto",
     is_main_process: bool = True,
     path_initial_model_for_weight_conversion: str | None = None,
+    published_as: str | None = None,
     **unused: Any,
 ) -> None:
-    """`PeftModel.save_pretrained`, for our models."""
+    """`PeftModel.save_pretrained`, for our models. `published_as` is the Hub id that the files are meant for."""
     if not safe_serialization or path_initial_model_for_weight_conversion:
         raise ValueError("Adapters are saved as plain LoRA in safetensors only")
     names = list(model.peft_config) if selected_adapters is None else selected_adapters
     if unknown := set(names) - set(model.peft_config):
         raise ValueError(f"There is no adapter named {sorted(unknown)}; the model has {list(model.peft_config)}")
-    sharded = model.get_base_model().sharding is not None
+    base = model.get_base_model()
+    sharded = base.sharding is not None
     writes = is_first_rank() if sharded else is_main_process
     with together("save_pretrained") if sharded else nullcontext():
         collection = Collection(save_directory, everywhere=not sharded)
@@ -60,4 +64,10 @@ def save_adapters(
         if writes:
             with staged(save_directory) as stage:
                 for name, adapter in adapters.items():
+                    if published_as:
+                        # PEFT records the path that the base was loaded from.
+                        adapter.config.base_model_name_or_path = base.base_id
                     adapter.write(stage if name == "default" else stage / name)
+                if adapters and is_ours(Path(save_directory, CARD_FILE)):
+                    terms: Any = adapters.get("default", adapter).contract
+                    write_card(stage, base, terms, published_as or Path(save_directory).resolve().name)

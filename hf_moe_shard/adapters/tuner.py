@@ -12,6 +12,7 @@ from ..models.layers import Router
 from ..parallel.resting import gathered
 from . import layers
 from .config import ExpertLoraConfig, check_targets, resolved, unsupported_feature
+from .merging import Merger
 
 
 class ExpertLoraModel(LoraModel):
@@ -51,6 +52,14 @@ class ExpertLoraModel(LoraModel):
         if isinstance(base, experts.Linear) and not lora_config._custom_modules:
             return layers.Linear(target, adapter_name, config=lora_config, **kwargs)
         return LoraModel._create_new_module(lora_config, adapter_name, target, **kwargs)
+
+    def merge_and_unload(
+        self, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
+    ) -> nn.Module:
+        """A float model, whatever the base's format, which saves as a stock checkpoint."""
+        merger = Merger(self, adapter_names)
+        merger.merge(merger.model)
+        return merger.finish()
 
     def add_weighted_adapter(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("Use model.base_model.set_adapter([...]) to run several expert adapters together")

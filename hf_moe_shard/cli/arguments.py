@@ -85,7 +85,45 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _flag(ranks, "whole_layers", "MoE layers to keep whole on every rank", type=int, nargs="*")
 
 
-_COMMANDS = {"train": (_train, "fine-tune a model with a LoRA on every expert")}
+def _chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hub id, a folder or a .gguf file")
+    _flag(parser, "adapter", "an adapter's folder or Hub id")
+    _flag(parser, "prompt", "answer this and exit")
+    _flag(parser, "system", "the system message")
+    _flag(parser, "max_new_tokens", "the longest reply", type=int, default=1024)
+    _flag(parser, "context_length", "the longest chat (default: the model's)", type=int)
+    sampling = parser.add_argument_group("sampling")
+    _flag(sampling, "temperature", "0 is greedy", type=float, default=0.0)
+    _flag(sampling, "top_k", "keep this many tokens", type=int)
+    _flag(sampling, "top_p", "keep this much probability", type=float)
+    _flag(sampling, "min_p", "drop tokens under this share of the likeliest one's probability", type=float)
+    _flag(sampling, "repetition_penalty", "above 1 discourages tokens already seen", type=float)
+    _flag(sampling, "seed", "makes sampling repeatable", type=int)
+    _loading(parser)
+
+
+def _adapter_and_output(parser: argparse.ArgumentParser, output: str) -> None:
+    parser.add_argument("adapter", help="a folder or a Hub id")
+    _flag(parser, "output", output, required=True)
+    _flag(parser, "model", "the base: a Hub id, a folder or a .gguf file (default: the one that the adapter names)")
+    _flag(parser, "overwrite", "replace what is at --output", type=bool)
+    _loading(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    _adapter_and_output(parser, "a folder for vLLM, or a .gguf file for llama.cpp")
+    _flag(parser, "format", "what to write (default: by the name of --output)", "to", choices=["vllm", "gguf"])
+
+
+_COMMANDS = {
+    "train": (_train, "fine-tune a model with a LoRA on every expert"),
+    "chat": (_chat, "talk to a model, with or without an adapter"),
+    "merge": (
+        lambda parser: _adapter_and_output(parser, "the folder to write"),
+        "add an adapter into its base, as a stock checkpoint",
+    ),
+    "export": (_export, "write an adapter for vLLM or llama.cpp"),
+}
 
 
 def _flags_from_yaml(path: Path) -> list[str]:

@@ -1,11 +1,14 @@
 """Loading what the flags name."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from .. import models
+from ..adapters import SavedAdapter, load_adapter
 from ..models.config import OPTION_NAMES
 
 
@@ -20,3 +23,34 @@ def load_tokenizer(options: Namespace) -> Any:
 
 def load_model(options: Namespace, config: Any, **loading: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=options.dtype, **loading)
+
+
+def open_adapted(options: Namespace, needs_weights: bool) -> Any:
+    """The adapter on a base that holds no weights yet. Without --model, that is the base the adapter names."""
+    if Path(options.output).resolve() in {Path(path).resolve() for path in (options.adapter, options.model) if path}:
+        raise ValueError(f"The output {options.output} is also an input")
+    saved = SavedAdapter.read(options.adapter)
+    if options.model is None:
+        terms, options.model = saved.contract or {}, saved.config.base_model_name_or_path
+        if not options.model:
+            raise ValueError(f"{options.adapter} does not name its base: pass --model")
+        options.gguf_file, options.base_id = terms.get("gguf_file"), options.base_id or terms.get("base_id")
+        options.revision = options.revision or (None if Path(options.model).exists() else terms.get("base_revision"))
+    config = load_config(options)
+    classifies = saved.config.task_type == "SEQ_CLS"
+    auto = (
+        AutoModelForSequenceClassification
+        if classifies
+        else AutoModelForSeq2SeqLM
+        if config.is_encoder_decoder
+        else AutoModelForCausalLM
+    )
+    if classifies:
+        config.num_labels = len(next(value for key, value in saved.tensors.items() if key.endswith("score.weight")))
+        config.pooling = (saved.contract or {}).get("pooling", "last")
+    if needs_weights:
+        base = auto._model_mapping[type(config)].without_weights(options.model, config, dtype=options.dtype)
+    else:
+        with torch.device("meta"):
+            base = auto.from_config(config)
+    return load_adapter(base, options.adapter)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import HfApi
 from transformers import HfArgumentParser
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -54,6 +55,8 @@ class Trainer(MoeTrainerMixin, SFTTrainer):
 def run(options: Namespace, *flags: str) -> None:
     args = _training_arguments(options, flags)
     checkpoint = _checkpoint_to_resume(options, args)
+    if args.push_to_hub:
+        _check_credentials(args.hub_token)
     field, args.dataset_text_field = args.dataset_text_field, "text"
     data = read_examples(options.data, options.split, options.dataset_config, field)
     held_out = options.eval_data and read_examples(options.eval_data, options.eval_split, options.dataset_config, field)
@@ -86,6 +89,7 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
         # The model's own dtype decides the precision, unless --bf16 or --fp16 asks for autocast.
         bf16=False,
         dataloader_pin_memory=on_gpu,
+        hub_private_repo=True,
     )
     args, unknown = parser.parse_args_into_dataclasses(
         list(flags), return_remaining_strings=True, look_for_args_file=False
@@ -93,6 +97,15 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
     if unknown:
         raise ValueError(f"Unknown flags: {' '.join(unknown)}")
     return args
+
+
+def _check_credentials(token: str | None) -> None:
+    try:
+        role = HfApi(token=token).whoami().get("auth", {}).get("accessToken", {}).get("role")
+    except Exception as error:
+        raise ValueError(f"--push_to_hub needs a working token; run `hf auth login`. {error}") from None
+    if role == "read":
+        raise ValueError("--push_to_hub needs a write token, and this one can only read; run `hf auth login`")
 
 
 def _checkpoint_to_resume(options: Namespace, args: Any) -> str | None:

@@ -28,7 +28,7 @@ def adopt_layers(model: Any) -> None:
         elif Experts.fits(module):
             Experts.adopt(module)
         elif type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            kind = type(module), repr(module)
+            kind = type(module), repr(module), tuple((name, p.shape) for name, p in module.named_parameters())
             if kind not in plain_norms:
                 plain_norms[kind] = _is_plain_norm(module)
             if plain_norms[kind]:

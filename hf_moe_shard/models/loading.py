@@ -127,7 +127,10 @@ def _convert(entry: Entry, piece: Tensor, module: Stored, attribute: str) -> Ten
 
 
 def fill(
-    model: Any, entries: Mapping[str, Entry], placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]]
+    model: Any,
+    entries: Mapping[str, Entry],
+    placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]],
+    quiet: bool = False,
 ) -> None:
     """`placement(name, dtype)` gives a tensor's device and dtype. A sharded model reads only this rank's share."""
     groups = model.sharding.groups(model) if model.sharding else {}
@@ -135,7 +138,7 @@ def fill(
     # Transformers compares tied tensors before it ties them, so they are sliced later.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     names = [name for name in model.state_dict() if name in entries]
-    for name in tqdm(names, desc="Loading weights", disable=not is_first_rank()):
+    for name in tqdm(names, desc="Loading weights", disable=quiet or not is_first_rank()):
         prefix, _, attribute = name.rpartition(".")
         module, entry = model.get_submodule(prefix), entries[name]
         empty = getattr(module, attribute)

@@ -83,6 +83,13 @@ class MoeShardModel(Mixin, PreTrainedModel):
         config.quantization_config = {"quant_method": packed.METHOD, "stored": stored}
         return super().from_pretrained(source, *args, config=config, **kwargs | {"use_safetensors": True})
 
+    @classmethod
+    def without_weights(cls, source: str, config: Any, **kwargs: Any) -> Any:
+        """The model, checked against its checkpoint but still empty; `pending_weights` is what `fill` needs."""
+        config = copy.deepcopy(config)
+        config._defers_weights = True
+        return cls.from_pretrained(source, config=config, use_kernels=False, **kwargs)
+
     def adopt_layers(self) -> None:
         adopt_layers(self)
         self.base_model.register_forward_pre_hook(_TrainingGuard(self))
@@ -133,7 +140,10 @@ class MoeShardModel(Mixin, PreTrainedModel):
                 kept, dtype
             ) if dtype.is_floating_point else dtype
 
-        fill(model, entries, placement)
+        if vars(model.config).pop("_defers_weights", False):
+            model.pending_weights = entries, placement
+        else:
+            fill(model, entries, placement)
         return report, None
 
     def finish_loading(self) -> None:
@@ -150,7 +160,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
             self._weight_conversions = []
         if self.sharding:
             self.sharding.rest(self.to(self.sharding.ranks.device))
-        report_packing(self)
+        if not hasattr(self, "pending_weights"):
+            report_packing(self)
 
     def _pack_fresh_weights(self) -> None:
         formats = choose_formats(self, self.config.shard_options, {})

@@ -37,12 +37,17 @@ def sharding_for(model: Any) -> Sharding:
     """Collective."""
     ranks = join(model.config.shard_options.expert_parallel_size)
     control_group(dist.group.WORLD)
-    layers, units = layers_of(model), []
+    return Sharding(ranks, units_of(model))
+
+
+def units_of(model: nn.Module) -> list[str]:
+    """Each layer, and each other module that has parameters."""
+    layers, units = layers_of(model), list[str]()
     for name, module in model.named_modules():
         inside = any(name.startswith(f"{unit}.") for unit in units)
         if name and not inside and (name in layers or hasattr(module, "base_layer") or _has_parameters(module)):
             units.append(name)
-    return Sharding(ranks, units)
+    return units
 
 
 def _has_parameters(module: nn.Module) -> bool:

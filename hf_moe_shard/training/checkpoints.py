@@ -19,6 +19,7 @@ from ..models.checkpoints.entries import read_safetensors
 from ..parallel import Collection, Whole, together
 from . import optimizer_state
 from .engines import Engines, base_of
+from .routing import RoutingCounts
 
 RUN_FILE = "hf_moe_shard_run.json"
 TRAINED_FILE = "trained.safetensors"
@@ -32,6 +33,7 @@ class Checkpoints(Engines):
     state: Any
     lr_scheduler: Any
     processing_class: Any
+    routing: RoutingCounts
     _writing_checkpoint = False
 
     def _together(self, what: str) -> AbstractContextManager:
@@ -77,7 +79,11 @@ class Checkpoints(Engines):
 
     def _publish(self, written: Path, final: Path) -> None:
         self.state.save_to_json(written / "trainer_state.json")
-        (written / RUN_FILE).write_text(json.dumps({"version": 1, "examples_per_step": self._examples_per_step()}))
+        (written / RUN_FILE).write_text(
+            json.dumps(
+                {"version": 1, "examples_per_step": self._examples_per_step(), "first_routing": self.routing.first}
+            )
+        )
         sync(written)
         if final.exists():
             final.rename(written.with_name("replaced"))
@@ -88,6 +94,9 @@ class Checkpoints(Engines):
         return self.get_total_train_batch_size(self.args)  # type: ignore[attr-defined]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.push_to_hub and not _internal_call and output_dir in (None, self.args.output_dir):
+            self.push_to_hub()  # type: ignore[attr-defined]
+            return
         folder = output_dir or self.args.output_dir
         adapted = self.model is not base_of(self.model)
         if self._writing_checkpoint and not adapted and not all(p.requires_grad for p in self.model.parameters()):
@@ -95,6 +104,8 @@ class Checkpoints(Engines):
         else:
             # Under the model's own names, a checkpoint is read back without conversion.
             options = {"save_original_format": False} if self._writing_checkpoint and not adapted else {}
+            if adapted and self.hub_model_id:  # type: ignore[attr-defined]
+                options["published_as"] = self.hub_model_id  # type: ignore[attr-defined]
             self.model.save_pretrained(folder, is_main_process=self.args.should_save, **options)
         if self.args.should_save and self.processing_class is not None:
             with staged(folder) as stage:
@@ -143,12 +154,10 @@ class Checkpoints(Engines):
     def _check_resumable(self, checkpoint: Path) -> None:
         if not (checkpoint / "optimizer.pt").exists() and not self.args.save_only_model:
             raise ValueError(f"{checkpoint} has no optimizer.pt; to go on from its weights alone, use load_adapter")
-        if (checkpoint / RUN_FILE).exists() and not self.args.ignore_data_skip:
-            before, now = (
-                json.loads((checkpoint / RUN_FILE).read_bytes())["examples_per_step"],
-                self._examples_per_step(),
-            )
-            if before != now:
+        if (checkpoint / RUN_FILE).exists():
+            run = json.loads((checkpoint / RUN_FILE).read_bytes())
+            self.routing.first, before, now = run["first_routing"], run["examples_per_step"], self._examples_per_step()
+            if before != now and not self.args.ignore_data_skip:
                 raise ValueError(
                     f"{checkpoint} took {before} examples a step and this run takes {now}, so it would resume at "
                     "another place in the data. Change the batch size or accumulation, or pass ignore_data_skip=True."

@@ -8,19 +8,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import TrainerCallback
 
 from ..models.structure import experts_of
 from ..parallel.exchange import Exchange
 from ..parallel.ranks import owned_experts
 
 
-class RoutingCounts:
+class RoutingCounts(TrainerCallback):
     """Choices per layer and expert since the last `take`, padding left out. Counting never waits for the device."""
 
     def __init__(self, model: nn.Module) -> None:
         self.layers = list(experts_of(model).values())
         self.width = max(layer.total_experts for layer in self.layers)
         self.counts: dict[int, Tensor] = {}
+        self.first: list[list[int]] | None = None
+        """The counts of the run's first step."""
+        self.latest: Tensor | None = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == 1:
+            self.first = self._total(args.device).tolist()
 
     @contextmanager
     def counting(self, attention_mask: Tensor | None) -> Iterator[None]:
@@ -42,9 +50,13 @@ class RoutingCounts:
 
     def take(self, device: torch.device) -> Tensor:
         """`[layers, E]` over all ranks. Collective."""
+        self.latest = self._total(device)
+        self.counts.clear()
+        return self.latest
+
+    def _total(self, device: torch.device) -> Tensor:
         total = torch.zeros(len(self.layers), self.width, dtype=torch.long, device=device)
-        while self.counts:
-            layer, counts = self.counts.popitem()
+        for layer, counts in self.counts.items():
             total[layer] = counts
         if dist.is_initialized():
             dist.all_reduce(total)

@@ -4,17 +4,21 @@ import os
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from transformers import Trainer
 
+from ..adapters.card import PICTURE_FILE, TrainingRecord
 from ..adapters.contract import check_frozen
+from ..files import staged
 from ..models.causal_lm import CausalLM
-from .checkpoints import Checkpoints
+from . import picture
 from .engines import base_of
 from .interrupts import Interrupts
+from .publishing import Publishing
 from .routing import RoutingCounts
 
 
-class MoeTrainerMixin(Checkpoints):
+class MoeTrainerMixin(Publishing):
     """List it first: `class MyTrainer(MoeTrainerMixin, SFTTrainer)`."""
 
     use_chunked_loss = True
@@ -27,7 +31,8 @@ class MoeTrainerMixin(Checkpoints):
         super().__init__(*args, **kwargs)
         self.routing = RoutingCounts(base_of(self.model))
         self._interrupts = Interrupts()
-        self.add_callback(self._interrupts)  # type: ignore[attr-defined]
+        for callback in (self.routing, self._interrupts):
+            self.add_callback(callback)  # type: ignore[attr-defined]
         self._loss_options: dict[str, Any] = {}
         self._owns_loss = self._can_own_loss()
         if self._owns_loss:
@@ -77,11 +82,36 @@ class MoeTrainerMixin(Checkpoints):
         return Trainer.prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "loss" not in logs or not self.routing.counts:
-            return super().log(logs, *args, **kwargs)  # type: ignore[misc]
-        scalars, lists = self.routing.summarize(self.routing.take(self.args.device))
+        scalars, lists = {}, {}
+        if logs.keys() & {"loss", "train_loss"} and self.routing.counts:
+            scalars, lists = self.routing.summarize(self.routing.take(self.args.device))
         super().log(logs | scalars, *args, **kwargs)  # type: ignore[misc]
         self.state.log_history[-1].update(lists)
+        if "train_loss" in logs or ("eval_loss" in logs and self.state.global_step):
+            drawn = self._record().picture
+            if drawn and self.args.should_save:
+                with staged(self.args.output_dir) as stage:
+                    (stage / PICTURE_FILE).write_text(drawn, encoding="utf-8")
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._record()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _record(self) -> TrainingRecord:
+        """Leave the run's figures on the model, for its card."""
+
+        def series(key: str) -> list[tuple[int, float]]:
+            return [(entry["step"], entry[key]) for entry in self.state.log_history if key in entry]
+
+        losses, held_out = series("loss") or series("train_loss"), series("eval_loss")
+        figures = {"Steps": self.state.global_step, "Examples per step": self._examples_per_step()}
+        figures |= {"Learning rate": self.args.learning_rate, "Ranks": self.args.world_size}
+        for label, points in (("Training loss", losses), ("Held-out loss", held_out)):
+            figures |= {f"{label} at step {step}": float(loss) for step, loss in points[:1] + points[-1:]}
+        first, latest = self.routing.first, self.routing.latest
+        drawn = picture.draw(torch.tensor(first), latest, losses) if first and latest is not None else None
+        record = base_of(self.model).training_record = TrainingRecord(figures, drawn)
+        return record
 
 
 class MoeTrainer(MoeTrainerMixin, Trainer):

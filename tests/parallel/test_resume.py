@@ -54,7 +54,7 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint(checkpoint, tmp_path):
     assert [path.name for path in broken.output.glob("checkpoint-*")] == ["checkpoint-2"]
     logs = on_ranks(2, train, replace(broken, resume=True))[0]
     assert_same_run(logs, broken.output, expected, whole.output, tolerance=0)
-    assert sorted(path.name for path in broken.output.iterdir()) == ["checkpoint-4", "final"]
+    assert sorted(path.name for path in broken.output.iterdir() if path.is_dir()) == ["checkpoint-4", "final"]
 
 
 class ExpertsOnly(Run):

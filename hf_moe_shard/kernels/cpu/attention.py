@@ -14,7 +14,7 @@ from .rows import Matrix, dot, read_row, round_up, write_row
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, evenly_spaced
 
-_BLOCK = 8 * HEIGHT
+QUERY_BLOCK = 8 * HEIGHT
 _KEY_RUN = 128
 
 
@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 
 def scratch_floats(sizes: Sizes) -> int:
     keys, width = sizes.keys + 2 * WIDTH, sizes.width + 2 * WIDTH
-    return 6 * keys * width + _BLOCK * (2 * keys + 3 * width)
+    return 6 * keys * width + QUERY_BLOCK * (2 * keys + 3 * width)
 
 
 @kernel
@@ -55,7 +55,11 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
         keys + 5 * size,
     )
     queries = keys + 6 * size
-    incoming, sums, weights = queries + _BLOCK * stride, queries + 2 * _BLOCK * stride, queries + 3 * _BLOCK * stride
+    incoming, sums, weights = (
+        queries + QUERY_BLOCK * stride,
+        queries + 2 * QUERY_BLOCK * stride,
+        queries + 3 * QUERY_BLOCK * stride,
+    )
     while True:
         task = next_task(team)
         if task >= n.batch * n.key_heads:
@@ -67,27 +71,27 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
         if backward:
             _to_panels(values, n.keys, stride, value_panels)
             v.zero_bytes(key_grads, 2 * size)
-        for top in range(0, n.queries, _BLOCK):
-            first, rows = batch * n.queries + top, min(_BLOCK, n.queries - top)
+        for top in range(0, n.queries, QUERY_BLOCK):
+            first, rows = batch * n.queries + top, min(QUERY_BLOCK, n.queries - top)
             start, span = _keys_seen(visible + 8 * first, rows)
             line, skip = 4 * (span + WIDTH), start * stride
-            slopes = weights + _BLOCK * line
+            slopes = weights + QUERY_BLOCK * line
             for head in range(n.group):
                 column = key_column * n.group + head * n.width
-                _read_block(x.query, first, rows, column, n.width, queries, _BLOCK, stride)
-                _scores(queries, rows, stride, n.width, key_panels + skip, span, weights, line)
+                _read_block(x.query, first, rows, column, n.width, queries, QUERY_BLOCK, stride)
+                scores(queries, rows, stride, n.width, key_panels + skip, span, weights, line)
                 for row in range(rows):
                     at = visible + 8 * (first + row)
-                    _softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, scale)
+                    softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, scale)
                 if not backward:
-                    _mix(weights, rows, line, span, values + skip, stride, sums)
+                    mix(weights, rows, line, span, values + skip, stride, sums)
                     _write_block(out, first, rows, column, n.width, sums, stride)
                     continue
-                _read_block(out, first, rows, column, n.width, incoming, _BLOCK, stride)
-                _scores(incoming, rows, stride, n.width, value_panels + skip, span, slopes, line)
+                _read_block(out, first, rows, column, n.width, incoming, QUERY_BLOCK, stride)
+                scores(incoming, rows, stride, n.width, value_panels + skip, span, slopes, line)
                 for row in range(rows):
                     _through_softmax(slopes + row * line, weights + row * line, span, scale)
-                _mix(slopes, rows, line, span, keys + skip, stride, sums)
+                mix(slopes, rows, line, span, keys + skip, stride, sums)
                 _write_block(grads.query, first, rows, column, n.width, sums, stride)
                 _add_per_key(slopes, rows, line, span, queries, stride, key_grads + skip)
                 _add_per_key(weights, rows, line, span, incoming, stride, value_grads + skip)
@@ -131,7 +135,7 @@ def _keys_seen(visible: int, rows: int) -> tuple[int, int]:
 
 
 @helper
-def _scores(block: int, rows: int, stride: int, width: int, panels: int, span: int, out: int, line: int) -> None:
+def scores(block: int, rows: int, stride: int, width: int, panels: int, span: int, out: int, line: int) -> None:
     v.zero_bytes(out, round_up(rows, HEIGHT) * line)
     for key in range(0, span, WIDTH):
         for top in range(0, rows, HEIGHT):
@@ -140,7 +144,7 @@ def _scores(block: int, rows: int, stride: int, width: int, panels: int, span: i
 
 
 @helper
-def _softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
+def softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
     if low >= high:
         v.zero_bytes(row, 4 * span)
         return
@@ -172,8 +176,8 @@ def _through_softmax(slopes: int, weights: int, span: int, scale: float) -> None
 
 
 @helper
-def _mix(weights: int, rows: int, line: int, span: int, values: int, stride: int, out: int) -> None:
-    v.zero_bytes(out, _BLOCK * stride)
+def mix(weights: int, rows: int, line: int, span: int, values: int, stride: int, out: int) -> None:
+    v.zero_bytes(out, QUERY_BLOCK * stride)
     for key in range(0, span, _KEY_RUN):
         for top in range(0, rows, HEIGHT):
             tile, depth = evenly_spaced(weights + top * line + 4 * key, line), min(_KEY_RUN, span - key)

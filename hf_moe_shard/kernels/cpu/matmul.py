@@ -12,8 +12,8 @@ from . import vectors as v
 from .decoders import Stored
 from .launch import SCRATCH_BYTES, Team, kernel, next_task
 from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, pack_columns, pack_rows, panel_bytes, steps_for
-from .rows import Matrix, add_scaled, read_row, round_up, source_row, write_row
-from .single_row import WORK_BYTES, multiply_row, split_row
+from .rows import Matrix, add_scaled, cell, read_row, round_up, source_row, write_row
+from .single_row import WORK_BYTES, already_split, multiply_row, split_bytes, split_row
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, add_int16_tile, evenly_spaced, listed_at
 
@@ -38,6 +38,8 @@ class Product(NamedTuple):
     """The address of x as int16 runs, or 0 to multiply in fp32."""
     narrow_rows: int = 0
     run_bytes: int = 0
+    split: int = 0
+    """If x is fp32 and already split for `multiply_row`, where."""
 
 
 @kernel
@@ -156,8 +158,13 @@ def _add_few_rows(
 ) -> None:
     products, values = work + WORK_BYTES, work + WORK_BYTES + _ROW_BYTES
     for row in range(count):
-        read_row(p.x, first + row, 0, p.depth, values)
-        x = split_row(values, p.depth, values + 4 * round_up(p.depth, 64)) if p.rounds else (values, 0, 0, 1.0)
+        if p.split:
+            at = p.split + source_row(p.x, first + row) * split_bytes(p.depth)
+            x = already_split(cell(p.x, first + row, 0), p.depth, at)
+        else:
+            read_row(p.x, first + row, 0, p.depth, values)
+            needs_split = p.rounds and p.weight[4] and not p.weight[5]
+            x = split_row(values, p.depth, values + 4 * round_up(p.depth, 64)) if needs_split else (values, 0, 0, 1.0)
         v.store(products + 4 * (width // LANES * LANES), v.splat(0))
         multiply_row(p.weight, expert, column, width, x, p.depth, products, work)
         add_scaled(sums + row * stride, products, 1.0, width)

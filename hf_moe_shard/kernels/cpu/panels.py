@@ -126,11 +126,11 @@ def narrow_rows(team: Team, x: Matrix, rows: int, depth: int, depth_block: int, 
         for block in range((depth + depth_block - 1) // depth_block):
             count = min(depth_block, depth - block * depth_block)
             read_row(x, row, block * depth_block, count, values)
-            _narrow_row(values, count, out + (block * rows + row) * run_bytes + 64)
+            narrow_row(values, count, out + (block * rows + row) * run_bytes + 64)
 
 
 @helper
-def _narrow_row(values: int, count: int, target: int) -> None:
+def narrow_row(values: int, count: int, target: int) -> None:
     peaks = v.splat(1e-30)
     for at in range(values, values + 4 * count, v.VECTOR_BYTES):
         peaks = v.larger(v.absolute(v.load(at)), peaks)

@@ -48,7 +48,7 @@ def cell(source: Matrix, row: int, column: int) -> int:
 
 
 @inline
-def _load(at: int, kind: int) -> Any:
+def load_as_floats(at: int, kind: int) -> Any:
     if kind == FLOAT32:
         return v.load(at)
     return v.load_bfloat16(at) if kind == BFLOAT16 else v.load_float16(at)
@@ -79,12 +79,12 @@ def _store(at: int, kind: int, value: Any) -> None:
 def read_run(at: int, kind: int, count: int, scratch: int) -> None:
     size, whole = item_bytes(kind), count - count % LANES
     for index in range(0, whole, LANES):
-        v.store(scratch + 4 * index, _load(at + size * index, kind))
+        v.store(scratch + 4 * index, load_as_floats(at + size * index, kind))
     if whole < count:
         tail = scratch + 4 * whole
         v.store(tail, v.splat(0))
         v.copy_bytes(tail, at + size * whole, size * (count - whole))
-        v.store(tail, _load(tail, kind))
+        v.store(tail, load_as_floats(tail, kind))
 
 
 @helper

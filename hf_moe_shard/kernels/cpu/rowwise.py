@@ -10,14 +10,12 @@ from . import vectors as v
 from .decoders import Stored, decode_tile
 from .launch import Team, kernel, share
 from .rows import Matrix, add_scaled, dot, read_row, round_up, write_row
-from .target import LANES, cached, inline
+from .target import LANES, cached, helper, inline, specialized
 
 STEP = v.VECTOR_BYTES
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
-@cached
-def route(
+def _route(
     choices: int, count: int, per_token: int, experts: int, offsets: int, slots: int, tokens: int, rows: int
 ) -> int:
     """A counting sort. Returns how many rows belong to an expert."""
@@ -41,6 +39,10 @@ def route(
     return v.int32_at(offsets + 4 * experts)
 
 
+route = njit(cached(specialized(_route, "alone", {})), cache=True, nogil=True, error_model="numpy")
+sort_choices = helper(_route)
+
+
 @kernel
 def decode(team: Team, weight: Stored, out: Matrix, experts: int, rows: int, width: int) -> None:
     for row in share(team, experts * rows):
@@ -49,7 +51,7 @@ def decode(team: Team, weight: Stored, out: Matrix, experts: int, rows: int, wid
 
 
 @inline
-def _sigmoid(x: Any) -> Any:
+def sigmoid_of(x: Any) -> Any:
     return v.splat(1) / (v.exp(x * -1) + 1)
 
 
@@ -62,7 +64,7 @@ def swiglu(team: Team, gate_up: Matrix, weights: int, out: Matrix, rows: int, wi
         read_row(gate_up, row, width, width, gates + size)
         weight = v.float_at(weights + 4 * row)
         for at in range(gates, gates + size, STEP):
-            v.store(at, v.load(at) * _sigmoid(v.load(at)) * v.load(at + size) * weight)
+            v.store(at, v.load(at) * sigmoid_of(v.load(at)) * v.load(at + size) * weight)
         write_row(out, row, 0, width, gates)
 
 
@@ -79,7 +81,7 @@ def swiglu_backward(
         weight, grad_weight = v.float_at(weights + 4 * row), v.splat(0)
         for at in range(gates, gates + size, STEP):
             gate, up, incoming = v.load(at), v.load(at + size), v.load(at + 2 * size)
-            sigmoid = _sigmoid(gate)
+            sigmoid = sigmoid_of(gate)
             silu = gate * sigmoid
             grad_weight = v.fma(incoming * silu, up, grad_weight)
             v.store(at, incoming * weight * up * (sigmoid + silu - silu * sigmoid))
@@ -137,7 +139,7 @@ def _softmax_loss(values: int, size: int, width: int, label: int, scale: float, 
     for at in range(values, values + size, STEP):
         value, slope = v.load(at) * scale, v.splat(scale)
         if cap:
-            tanh = _sigmoid(value * (2 / cap)) * 2 - 1
+            tanh = sigmoid_of(value * (2 / cap)) * 2 - 1
             value, slope = tanh * cap, slope - slope * tanh * tanh
         v.store(at, value)
         v.store(at + size, slope)

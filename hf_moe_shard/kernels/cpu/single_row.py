@@ -1,5 +1,9 @@
 """One row times a weight. Memory sets the pace, so an integer format is multiplied as it lies, without decoding."""
 
+from typing import Any
+
+import numpy as np
+
 from . import vectors as v
 from .decoders import Stored, decode_tile, dot_rows
 from .decoders.blocks import RUN
@@ -16,7 +20,7 @@ WORK_BYTES = 4 * 4 * _PIECE
 
 @inline
 def split_bytes(depth: int) -> int:
-    return 2 * round_up(depth, 256) + round_up(SUMS_BYTES * (depth // 256 + 1), 64)
+    return 2 * round_up(depth, 256) + round_up(SUMS_BYTES * (depth // 256 + 1) + 4, 64)
 
 
 @helper
@@ -35,11 +39,17 @@ def split_row(values: int, depth: int, room: int) -> SplitRow:
         v.set_float(block + 4 * (run % 8), -low - high)
         v.set_float(block + 32 + 8 * (run % 8), -low)
         v.set_float(block + 36 + 8 * (run % 8), -high)
-    return values, room, sums, peak / 32767 + v.total(poison)
+    v.set_float(room + split_bytes(depth) - 4, peak / 32767 + v.total(poison))
+    return already_split(values, depth, room)
 
 
 @inline
-def _narrow(run: int, lane: int, factor: float, out: int):  # type: ignore[no-untyped-def]
+def already_split(values: int, depth: int, room: int) -> SplitRow:
+    return values, room, room + 2 * round_up(depth, 256), np.float64(v.float_at(room + split_bytes(depth) - 4))
+
+
+@inline
+def _narrow(run: int, lane: int, factor: float, out: int) -> Any:
     whole = v.rounded(v.load(run + 4 * lane) * factor)
     v.store_even_and_odd(out + lane, out + RUN + lane, whole)
     return v.to_floats(whole)
@@ -50,6 +60,9 @@ def multiply_row(
     weight: Stored, expert: int, row: int, rows: int, x: SplitRow, depth: int, out: int, work: int
 ) -> None:
     """Write the products with `rows` of the weight's rows. Exact if `x` has no int16 form."""
+    if weight[4] and weight[5]:
+        dot_rows(weight, expert, row, rows, x[0], 0, out)
+        return
     if weight[4] and x[1]:
         dot_rows(weight, expert, row, rows, x[1], x[2], out)
         for at in range(out, out + 4 * rows, 4):

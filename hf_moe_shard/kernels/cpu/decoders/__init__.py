@@ -56,7 +56,8 @@ def stored(weight: Weight) -> Stored | None:
             f"layer: a {weight.format.name} weight of shape {tuple(weight.shape)} needs "
             f"{weight.shape.experts * expert_bytes} bytes on the CPU, but has {data.nbytes} on {data.device}"
         )
-    return decoder.address, parameters, data.data_ptr(), data.stride(0) if apart else expert_bytes, decoder.dot
+    stride = data.stride(0) if apart else expert_bytes
+    return decoder.address, parameters, data.data_ptr(), stride, decoder.dot, int(decoder.takes_floats)
 
 
 __all__ = ["NOTHING", "Stored", "decode_tile", "dot_rows", "readable", "stored"]

@@ -3,9 +3,9 @@ import torch
 
 from ....formats import Float, Shape
 from .. import vectors as v
-from ..rows import item_bytes, read_run
-from ..target import KINDS
-from .interface import Decoder, tile_decoder
+from ..rows import item_bytes, load_as_floats, read_run
+from ..target import BFLOAT16, FLOAT16, FLOAT32, KINDS, LANES, inline
+from .interface import AHEAD, Decoder, row_dots, tile_decoder
 
 
 @tile_decoder
@@ -21,5 +21,30 @@ def _decode(
         read_run(at, kind, columns, out + index * stride)
 
 
+@row_dots
+def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
+    kind, width = v.int64_at(parameters), v.int64_at(parameters + 8)
+    if kind == FLOAT32:
+        _dots(FLOAT32, width, expert + 4 * row * width, rows, x, out)
+    elif kind == BFLOAT16:
+        _dots(BFLOAT16, width, expert + 2 * row * width, rows, x, out)
+    else:
+        _dots(FLOAT16, width, expert + 2 * row * width, rows, x, out)
+
+
+@inline
+def _dots(kind: int, width: int, at: int, rows: int, x: int, out: int) -> None:
+    step = LANES * item_bytes(kind)
+    for index in range(rows):
+        even = odd = v.splat(0)
+        for values in range(x, x + 4 * width, 2 * v.VECTOR_BYTES):
+            v.prefetch(at + AHEAD)
+            even = v.fma(load_as_floats(at, kind), v.load(values), even)
+            odd = v.fma(load_as_floats(at + step, kind), v.load(values + v.VECTOR_BYTES), odd)
+            at += 2 * step
+        v.set_float(out + 4 * index, v.total(even + odd))
+
+
 def decoder(format: Float, shape: Shape, dtype: torch.dtype) -> Decoder:
-    return Decoder(_decode(), np.array([KINDS[dtype], shape.outputs if format.transposed else shape.inputs], np.int64))
+    width = shape.outputs if format.transposed else shape.inputs
+    return Decoder(_decode(), np.array([KINDS[dtype], width], np.int64), 0 if width % (2 * LANES) else _dot(), True)

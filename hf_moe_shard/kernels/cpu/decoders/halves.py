@@ -11,7 +11,7 @@ from .interface import Decoder, Stored, decode_tile, dot_rows, row_dots, tile_de
 def _half(parameters: int, expert: int, half: int, row: int, rows: int) -> tuple[Stored, int, int, int]:
     """One half, the first wanted row in it, how many are, and how many come before."""
     height, at = v.int64_at(parameters), parameters + 8 + 32 * half
-    stored = v.int64_at(at), v.int64_at(at + 8), expert + v.int64_at(at + 16), 0, v.int64_at(at + 24)
+    stored = v.int64_at(at), v.int64_at(at + 8), expert + v.int64_at(at + 16), 0, v.int64_at(at + 24), 0
     first = max(row, half * height)
     return stored, first - half * height, min(row + rows, (half + 1) * height) - first, first - row
 
@@ -36,4 +36,5 @@ def decoder(top: Decoder, bottom: Decoder, height: int, distance: int) -> Decode
     parameters = [height]
     for half, offset in ((top, 0), (bottom, distance)):
         parameters += [half.address, half.parameters.ctypes.data, offset, half.dot]
-    return Decoder(_decode(), np.array(parameters, np.int64), _dot() if top.dot and bottom.dot else 0, (top, bottom))
+    alike = top.dot and bottom.dot and top.takes_floats == bottom.takes_floats
+    return Decoder(_decode(), np.array(parameters, np.int64), _dot() if alike else 0, top.takes_floats, (top, bottom))

@@ -11,10 +11,11 @@ from numba import types
 from .. import vectors as v
 from ..target import cached
 
-Stored = tuple[int, int, int, int, int]
-"""A stack of matrices: its tile decoder, that decoder's parameters, its data, bytes per expert, its dot or 0."""
+Stored = tuple[int, int, int, int, int, int]
+"""A stack of matrices: its tile decoder, that decoder's parameters, its data, bytes per expert, its dot or 0, and
+whether that dot takes plain fp32 values."""
 
-NOTHING: Stored = (0, 0, 0, 0, 0)
+NOTHING: Stored = (0, 0, 0, 0, 0, 0)
 AHEAD = 1024
 """How far a dot product prefetches, in bytes."""
 SUMS_BYTES = 96
@@ -26,6 +27,7 @@ class Decoder(NamedTuple):
     parameters: Any
     """An int64 array for the format's own use."""
     dot: int = 0
+    takes_floats: bool = False
     referenced: Any = None
     """Keeps alive whatever the parameters point to."""
 
@@ -45,7 +47,7 @@ def _caller(field: int, arguments: int) -> Any:
         function = builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [v.I64] * arguments).as_pointer())
         builder.call(function, [parameters, builder.add(data, builder.mul(expert, expert_bytes)), *rest])
 
-    return v.primitive(types.void, types.UniTuple(types.int64, 5), *[types.int64] * (arguments - 1))(emit)
+    return v.primitive(types.void, types.UniTuple(types.int64, 6), *[types.int64] * (arguments - 1))(emit)
 
 
 tile_decoder = _by_pointer(8)

@@ -1,0 +1,94 @@
+"""An adapter's model card. It is made from the contract and from numbers, so no path, token or example can reach it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from huggingface_hub import ModelCardData
+
+from .contract import Contract
+
+CARD_FILE, PICTURE_FILE = "README.md", "routing.svg"
+_MARK = "<!-- Written by hf-moe-shard."
+_TASKS = {
+    "ForCausalLM": ("AutoModelForCausalLM", "text-generation"),
+    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
+    "ForConditionalGeneration": ("AutoModelForCausalLM", "text-generation"),
+    "": ("AutoModel", "feature-extraction"),
+}
+
+
+@dataclass
+class TrainingRecord:
+    """What a trainer leaves on the model for its card."""
+
+    figures: dict[str, float] = field(default_factory=dict)
+    picture: str | None = None
+
+
+def is_ours(card: Path) -> bool:
+    """A card that someone else wrote or has taken over is never replaced."""
+    return not card.exists() or _MARK.encode() in card.read_bytes()
+
+
+def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
+    """`name` is the adapter's Hub id or its folder's name."""
+    record: TrainingRecord = getattr(base, "training_record", TrainingRecord())
+    auto_class, task = next(value for ending, value in _TASKS.items() if type(base).__name__.endswith(ending))
+    if base.config.is_encoder_decoder:
+        auto_class = "AutoModelForSeq2SeqLM"
+    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", contract["base_id"], re.ASCII) is not None
+    rows = Counter(
+        (
+            ".".join(matrix.split(".")[-3:]).removesuffix(".weight"),
+            _format_name(t["format"]),
+            t["rank"],
+            f"{t['scale']:.4g}",
+        )
+        for matrix, t in ((re.sub(r"^.*?\.\d+\.", "", matrix), t) for matrix, t in contract["targets"].items())
+    )
+    template = jinja2.Template(files(__package__).joinpath("card_template.md").read_text(encoding="utf-8"))
+    text = template.render(
+        name=_as_text(name.rpartition("/")[2]),
+        base_id=_as_text(contract["base_id"]),
+        targets=[(_as_text(matrix), count, *rest) for (matrix, *rest), count in rows.items()],
+        auto_class=auto_class,
+        base_literal=repr(contract["base_id"]),
+        adapter_literal=repr(name),
+        options="".join(f", {key}={value!r}" for key, value in _loading_options(base).items()),
+        on_hub=on_hub,
+        figures={
+            label: f"{value:,}" if isinstance(value, int) else f"{value:.4g}" for label, value in record.figures.items()
+        },
+        picture=record.picture and PICTURE_FILE,
+    )
+    lineage = {"base_model": contract["base_id"], "base_model_relation": "adapter"} if on_hub else {}
+    data = ModelCardData(library_name="peft", pipeline_tag=task, tags=["lora", "moe", "hf-moe-shard"], **lineage)
+    (folder / CARD_FILE).write_text(f"---\n{data.to_yaml()}\n---\n\n{text.rstrip()}\n", encoding="utf-8")
+    if record.picture:
+        (folder / PICTURE_FILE).write_text(record.picture, encoding="utf-8")
+
+
+def _loading_options(base: Any) -> dict[str, Any]:
+    options = base.config.shard_options
+    chosen = {
+        name: getattr(options, name) for name in ("expert_format", "dense_format", "nf4_block_size", "nf4_double_quant")
+    }
+    chosen["gguf_file"] = options.gguf_file and (
+        Path(options.gguf_file).name if Path(options.gguf_file).is_absolute() else options.gguf_file
+    )
+    if hasattr(base, "score"):
+        chosen |= {"num_labels": base.config.num_labels, "pooling": base.config.pooling}
+    return {name: value for name, value in chosen.items() if value not in (None, "auto")}
+
+
+def _format_name(format: dict[str, Any]) -> str:
+    return format.get("dtype") or format.get("type") or format["name"]
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[^\w ./-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

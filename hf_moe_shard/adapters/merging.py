@@ -1,0 +1,136 @@
+"""Adding an adapter into its base. Sums are in fp32 and are rounded once."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..experts import Lora, Stored
+from ..formats import Float, Weight, float_weight
+from ..kernels import backend_for
+from ..models.loading import fill, stored_matrices
+from ..models.placement import units_of
+from . import layers
+
+logger = logging.getLogger(__name__)
+
+
+class Merger:
+    """Takes a tuner's layers off the model, and then adds them into whichever part of it is at hand."""
+
+    def __init__(self, tuner: Any, adapter_names: list[str] | None = None) -> None:
+        if tuner.model.sharding:
+            raise ValueError("A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge")
+        self.names = adapter_names or tuner.active_adapters
+        if unknown := set(self.names) - set(tuner.peft_config):
+            raise ValueError(f"There is no adapter named {sorted(unknown)}")
+        self.layers: dict[nn.Module, list[Any]] = defaultdict(list)
+        for layer in tuner.modules():
+            if isinstance(layer, LoraLayer):
+                self.layers[layer.get_base_layer()].append(layer)
+        self.model, self.dtype = tuner.unload(), tuner.model.dtype
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self.tied = head is not None and head.weight is embedding.weight and not self.layers.keys() & {embedding, head}
+        packed = {m.layouts[name][0].name for _, m, name in stored_matrices(self.model) if m.is_packed(name)}
+        if packed:
+            logger.warning(
+                f"The base is packed as {', '.join(sorted(packed))}. The merged weights are its decoded values plus the "
+                f"adapter, stored as {self.dtype}: full size, with the precision of the packed base."
+            )
+
+    @torch.no_grad()
+    def merge(self, part: nn.Module) -> None:
+        for module in part.modules():
+            factors, others = defaultdict(list), []
+            for layer in self.layers.get(module, ()):
+                names = [name for name in self.names if name not in layer.merged_adapters]
+                if (
+                    isinstance(layer, layers.Linear | layers.ParamWrapper)
+                    and not layer.lora_variant
+                    and not any(layer.lora_bias.values())
+                ):
+                    pairs = [layers.factors(layer, name) for name in names if name in layer.lora_A]
+                    factors[getattr(layer, "parameter_name", "weight")] += pairs
+                else:
+                    others.append((layer, names))
+            if isinstance(module, Stored):
+                for name in module.layouts:
+                    if module.is_packed(name) or factors[name] or others:
+                        format = Float(getattr(module, "is_transposed", False))
+                        summed = self._summed(module.stored(name), factors[name], format.transposed)
+                        module.store(name, format, summed if module.rank == 3 else summed[0])
+            elif factors or others:
+                module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])  # type: ignore[arg-type]
+            for layer, names in others:
+                layer.merge(adapter_names=names)
+
+    def _summed(self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False) -> Tensor:
+        experts, outputs, inputs = weight.shape
+        dtype = weight.data.dtype if weight.data.is_floating_point() else self.dtype
+        out = weight.data.new_empty((experts, inputs, outputs) if transposed else weight.shape, dtype=dtype)
+        for expert in range(experts):
+            total = backend_for(out.device).decode(weight.expert(expert), torch.float32)[0]
+            for a, b, scale, _ in adapters:
+                a, b = (float_weight(factor).expert(expert).decode()[0].to(out.device) for factor in (a, b))
+                total = total.addmm(b, a, alpha=scale)
+            out[expert] = total.T if transposed else total
+            if not out[expert].isfinite().all():
+                raise ValueError(f"A merged weight is not finite in {dtype}")
+        return out
+
+    def finish(self) -> Any:
+        """Leave the model describing itself as a float one."""
+        model = self.model
+        if getattr(model, "hf_quantizer", None):
+            model.hf_quantizer.remove_quantization_config(model)
+            vars(model.config).pop("_is_quantized", None)
+        if self.tied:
+            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+        elif model.get_output_embeddings() is not None:
+            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+        return model
+
+
+def write_merged(adapted: Any, folder: Path) -> None:
+    """Read, merge and write a layer at a time. `adapted` has a base from `without_weights`."""
+    merger = Merger(adapted.base_model)
+    model, index, size = merger.model, {}, 0
+    entries, placement = model.pending_weights
+    copies = dict(model.all_tied_weights_keys)
+    entries = {copy: entries[source] for copy, source in copies.items() if source in entries} | entries
+    model._weight_conversions, units = None, units_of(model)
+    for number, name in enumerate(units, 1):
+        unit = model.get_submodule(name)
+        wanted = {
+            key: value
+            for key, value in unit.state_dict(prefix=f"{name}.").items()
+            if not (merger.tied and key in copies)
+        }
+        if not wanted:
+            continue
+        fill(model, {key: entries[key] for key, value in wanted.items() if value.is_meta}, placement, quiet=True)
+        merger.merge(unit)
+        tensors = revert_weight_conversion(model, unit.state_dict(prefix=f"{name}."))
+        file = f"model-{number:05}-of-{len(units):05}.safetensors"
+        save_file({key: value.contiguous() for key, value in tensors.items()}, folder / file, {"format": "pt"})
+        index |= dict.fromkeys(tensors, file)
+        size += sum(value.nbytes for value in tensors.values())
+        unit.to_empty(device="meta")
+    if loose := [name for name in entries if not name.startswith(tuple(f"{unit}." for unit in units))]:
+        raise NotImplementedError(f"{loose[0]} belongs to no layer, so this model cannot be merged a layer at a time")
+    listing = {"metadata": {"total_size": size}, "weight_map": index}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2, sort_keys=True))
+    config = merger.finish().config
+    config.architectures, config.dtype = [type(model).__name__], merger.dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(os.fspath(folder))

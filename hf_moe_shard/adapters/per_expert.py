@@ -1,0 +1,108 @@
+"""Adapters with a key for each expert, as Transformers 4 trained them and as vLLM takes them."""
+
+import copy
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig
+from peft.utils.other import get_pattern_key
+from torch import Tensor, nn
+
+from ..models.structure import experts_of, routers_of
+from .contract import AdapterError
+from .folder import SavedAdapter
+
+PREFIX = "base_model.model."
+_KEY = re.compile(
+    r"base_model\.model\.(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.lora_([AB])\.weight"
+)
+_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+
+_Pair = tuple[Tensor, Tensor, float]
+"""A `[E, r, K]`, B `[E, N, r]` and the scale."""
+
+
+def scale_of(config: LoraConfig, module: str, rank: int) -> float:
+    alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, module), config.lora_alpha)
+    return alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
+    """The same adapter in stock PEFT's layout for fused experts. One that is already in it is returned as it is."""
+    found: dict[str, dict[str, dict[tuple[str, int], Tensor]]] = defaultdict(lambda: defaultdict(dict))
+    layers, tensors, modules = experts_of(model), {}, {}
+
+    def current(name: str) -> str:
+        if any("block_sparse_moe" in layer for layer in layers):
+            return re.sub(r"moe\.(gate|router\.layer)\.", "moe.router.", name)
+        return name.replace("block_sparse_moe", "mlp")
+
+    for key, tensor in saved.tensors.items():
+        if match := _KEY.fullmatch(key):
+            found[current(match[1])][_ROLES[match[3]]][match[4], int(match[2])] = tensor
+            modules[current(match[1]), _ROLES[match[3]]] = f"{match[1]}.0.{match[3]}"
+        else:
+            tensors[current(key)] = tensor
+    if not found:
+        return saved
+    if unknown := found.keys() - layers.keys():
+        raise AdapterError(f"The adapter has experts at {min(unknown)}, and the model has none there")
+
+    dense = {
+        key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")
+    }
+    routers = {name for name, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
+    config = copy.deepcopy(saved.config)
+    # A regular expression, because PEFT reads names such as up_proj in a list as the experts'.
+    config.target_modules = "|".join(f"{re.escape(name)}(?:)" for name in sorted(dense - routers)) or []
+    config.target_parameters, config.layers_to_transform, config.layers_pattern = (
+        [f"{n}.weight" for n in dense & routers],
+        None,
+        None,
+    )
+    for name, roles in found.items():
+        experts = layers[name]
+        pairs = {
+            role: _stacked(parts, experts.total_experts, saved.config, modules[name, role])
+            for role, parts in roles.items()
+        }
+        matrices = {"down_proj": pairs.pop("down")} if "down" in pairs else {}
+        if pairs:
+            matrices[experts.first_matrix] = _gate_and_up(pairs) if experts.has_gate else pairs["up"]
+        for depth, (matrix, (a, b, scale)) in enumerate(matrices.items()):
+            key, rank, pattern = f"{PREFIX}{name}{'.base_layer' * depth}", a.shape[1], re.escape(f"{name}.{matrix}")
+            tensors |= {f"{key}.lora_A.weight": a.flatten(0, 1), f"{key}.lora_B.weight": b.permute(1, 2, 0).flatten(1)}
+            config.target_parameters.append(f"{name}.{matrix}")
+            config.rank_pattern = {pattern: rank} | config.rank_pattern
+            config.alpha_pattern = {
+                pattern: scale * (math.sqrt(rank) if config.use_rslora else rank)
+            } | config.alpha_pattern
+    return SavedAdapter(config, tensors, None)
+
+
+def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraConfig, module: str) -> _Pair:
+    if differing := parts.keys() ^ {(side, expert) for side in "AB" for expert in range(experts)}:
+        side, expert = min(differing)
+        raise AdapterError(
+            f"The model has {experts} experts, and the adapter differs at lora_{side} of expert {expert}, beside {module}"
+        )
+    if len({(side, tensor.shape) for (side, _), tensor in parts.items()}) != 2:
+        raise AdapterError(f"The experts beside {module} do not all have one shape and rank")
+    a, b = (torch.stack([parts[side, expert] for expert in range(experts)]) for side in "AB")
+    return a, b, scale_of(config, module, a.shape[1])
+
+
+def _gate_and_up(pairs: dict[str, _Pair]) -> _Pair:
+    """One A if they share it. Otherwise both, with B block-diagonal."""
+    present: Any = next(iter(pairs.values()))
+    absent = present[0], torch.zeros_like(present[1]), present[2]
+    (gate_a, gate_b, scale), (up_a, up_b, up_scale) = pairs.get("gate", absent), pairs.get("up", absent)
+    up_b = up_b if up_scale == scale else up_b.float() * (up_scale / scale)
+    if torch.equal(gate_a, up_a):
+        return gate_a, torch.cat([gate_b, up_b], dim=1), scale
+    blocks = F.pad(gate_b, (0, up_a.shape[1])), F.pad(up_b, (gate_a.shape[1], 0))
+    return torch.cat([gate_a, up_a], dim=1), torch.cat(blocks, dim=1), scale

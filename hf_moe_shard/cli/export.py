@@ -1,0 +1,24 @@
+"""`hf-moe-shard export`"""
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from ..adapters.exports import write_gguf, write_vllm
+from ..files import check_new, staged
+from .loading import open_adapted
+
+
+def run(options: Namespace) -> None:
+    output = Path(options.output)
+    check_new(output, options.overwrite)
+    model = open_adapted(options, needs_weights=False)
+    if (options.format or ("gguf" if output.suffix.lower() == ".gguf" else "vllm")) == "gguf":
+        if output.is_dir():
+            raise ValueError(f"{output} is a folder; a GGUF adapter is one file, such as adapter.gguf")
+        with staged(output.parent) as stage:
+            write_gguf(model, stage / output.name)
+    else:
+        with staged(output) as stage:
+            write_vllm(model, stage)
+    logging.getLogger(__name__).info(f"Wrote {output}")

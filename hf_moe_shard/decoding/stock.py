@@ -1,0 +1,61 @@
+"""Any model, on any device, through its own Transformers forward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+
+class StockForward:
+    name = "transformers"
+    batch = 512
+
+    def __init__(self, model: Any, context_length: int) -> None:
+        self.model, self.context_length, self.length = model, context_length, 0
+        self.cache: Any = None
+
+    def rewind(self, length: int) -> int:
+        """How many positions are kept: none, if the cache has recurrent or windowed layers, which cannot go back."""
+        if length < self.length and all(isinstance(layer, GrowingLayer) for layer in self.cache.layers):
+            for layer in self.cache.layers:
+                layer.truncate(length)
+            self.length = length
+        elif length != self.length or not length:
+            self.cache, self.length = None, 0
+        return self.length
+
+    @torch.no_grad()
+    def advance(self, tokens: Sequence[int], position: int, wanted: int) -> Tensor:
+        # If the forward fails, some layers may have advanced, so hold no cache until it succeeds.
+        cache, self.cache, self.length = self.cache, None, 0
+        ids = torch.tensor([list(tokens)], device=self.model.device)
+        out = self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=max(wanted, 1))
+        if cache is None:
+            layers = out.cache.layers
+            layers[:] = [GrowingLayer(old, self.context_length) if type(old) is DynamicLayer else old for old in layers]
+        self.cache, self.length = out.cache, position + len(tokens)
+        return out.logits[0, out.logits.shape[1] - wanted :].float()
+
+
+class GrowingLayer(DynamicLayer):
+    """Doubles its room when full, where the stock layer copies itself at every token."""
+
+    def __init__(self, filled: DynamicLayer, limit: int) -> None:
+        vars(self).update(vars(filled), limit=limit, room=(filled.keys, filled.values))
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, size = self.keys.shape[-2], self.room[0].shape[-2]
+        end = start + key_states.shape[-2]
+        if end > size:
+            more = min(self.limit, max(end, 2 * size)) - size
+            self.room = tuple(torch.nn.functional.pad(part, (0, 0, 0, more)) for part in self.room)
+        for part, new in zip(self.room, (key_states, value_states), strict=True):
+            part[..., start:end, :] = new
+        self.truncate(end)
+        return self.keys, self.values
+
+    def truncate(self, length: int) -> None:
+        if self.is_initialized:
+            self.keys, self.values = (part[..., :length, :] for part in self.room)

@@ -1,0 +1,62 @@
+"""Many dependent phases in one launch.
+
+Tasks are numbered across all phases and taken in turn, and a task starts once every earlier phase's are done. Unlike a
+barrier, that needs no particular thread to arrive, so it cannot hang if the pool is smaller than was asked for.
+"""
+
+import sys
+
+from llvmlite import ir
+from numba import types
+
+from .. import vectors as v
+from ..target import AVX2, helper
+
+Schedule = tuple[int, int, int]
+"""Addresses: the shared ticket counter, the shared count of finished tasks, and three int64 of this thread's own."""
+
+_SPINS = 4096
+
+
+@v.primitive(types.void, v.address)
+def _count_finished(builder: ir.IRBuilder, counter: ir.Value) -> None:
+    builder.atomic_rmw("add", builder.inttoptr(counter, v.I64.as_pointer()), v.I64(1), "release")
+
+
+@v.primitive(types.int64, v.address)
+def _finished(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
+    return builder.load_atomic(builder.inttoptr(counter, v.I64.as_pointer()), "acquire", 8)
+
+
+@v.primitive(types.void, types.boolean)
+def _wait(builder: ir.IRBuilder, long: ir.Value) -> None:
+    if AVX2:
+        v.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    if sys.platform != "win32":
+        with builder.if_then(long):
+            v.call(builder, "sched_yield", v.I32)
+
+
+@helper
+def begin(schedule: Schedule) -> None:
+    v.set_int64(schedule[2], v.take_ticket(schedule[0]))
+    v.zero_bytes(schedule[2] + 8, 16)
+
+
+@helper
+def claim(schedule: Schedule, tasks: int) -> int:
+    """Finish this thread's task and give its next in a phase of `tasks`, or -1. `tasks` must not depend on data."""
+    ticket, first, busy = schedule[2], schedule[2] + 8, schedule[2] + 16
+    if v.int64_at(busy):
+        _count_finished(schedule[1])
+        v.set_int64(ticket, v.take_ticket(schedule[0]))
+    task = v.int64_at(ticket) - v.int64_at(first)
+    v.set_int64(busy, task < tasks)
+    if task >= tasks:
+        v.set_int64(first, v.int64_at(first) + tasks)
+        return -1
+    spins = 0
+    while _finished(schedule[1]) < v.int64_at(first):
+        spins += 1
+        _wait(spins > _SPINS)
+    return task

@@ -1,0 +1,118 @@
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from hf_moe_shard import load_adapter
+from hf_moe_shard.adapters import SavedAdapter
+from hf_moe_shard.cli import main
+from tests.families import EXPERTS, FAMILIES, adapt, load, load_stock, logits_of
+from tests.gguf_files import wide, write_gguf
+from tests.runs import read_weights
+
+
+def run(command, adapter, output, *flags):
+    main([command, str(adapter), "--output", str(output), *flags])
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        *((family, {"target_router": True}) for family in [*FAMILIES, "gpt_oss"]),
+        ("granitemoe", {"target_modules": ["lm_head"]}),
+        ("qwen2_moe", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_both_merges_give_a_stock_checkpoint(checkpoint, tmp_path, family, lora, caplog):
+    model = adapt(load(checkpoint(family), expert_format="nf4"), **lora)
+    expected = logits_of(model)
+    model.save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "streamed", "--expert_format", "nf4")
+    assert "packed as nf4" in caplog.text and "torch.float32" in caplog.text
+    model.merge_and_unload().save_pretrained(tmp_path / "in-memory")
+    for name in ("streamed", "in-memory"):
+        stock, report = load_stock(tmp_path / name, output_loading_info=True)
+        assert not any(report.values())
+        torch.testing.assert_close(logits_of(stock), expected, rtol=0, atol=5e-5)
+    assert AutoTokenizer.from_pretrained(tmp_path / "streamed").chat_template
+
+
+def test_the_sum_is_rounded_once(checkpoint, tmp_path):
+    adapt(load(checkpoint(), torch.bfloat16)).save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "merged", "--dtype", "bfloat16")
+    factors, name = SavedAdapter.read(tmp_path / "adapter").tensors, "model.layers.0.self_attn.q_proj"
+    a, b = (factors[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")
+    base = read_weights(checkpoint())[f"{name}.weight"].bfloat16()
+    assert (
+        read_weights(tmp_path / "merged")[f"{name}.weight"] == (base.float() + 2 * b @ a).bfloat16()
+    ).float().mean() > 0.999
+
+
+def test_merging_over_a_gguf_base(checkpoint, tmp_path):
+    write_gguf(checkpoint("granitemoe", **wide("granitemoe"), attention_multiplier=0.02), tmp_path / "base")
+    model = adapt(load(tmp_path / "base", gguf_file="model.gguf"))
+    model.save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "merged")
+    torch.testing.assert_close(logits_of(load_stock(tmp_path / "merged")), logits_of(model), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_vllm_export_reads_back_exactly(checkpoint, tmp_path, family):
+    model = adapt(load(checkpoint(family)))
+    model.save_pretrained(tmp_path / "adapter")
+    run("export", tmp_path / "adapter", tmp_path / "vllm")
+    names = {"mixtral": "block_sparse_moe.experts.5.w3", "granitemoe": "block_sparse_moe.experts.5.up_proj"}
+    name = names.get(family, "mlp.experts.5.up_proj")
+    assert load_file(tmp_path / "vllm/adapter_model.safetensors")[
+        f"base_model.model.model.layers.1.{name}.lora_A.weight"
+    ].shape == (4, 64)
+    again = load_adapter(load(checkpoint(family)), tmp_path / "vllm")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_vllm_export_folds_ranks_and_scales_into_one(checkpoint, tmp_path):
+    model = adapt(load(checkpoint()), expert_r=2, use_rslora=True, target_router=True)
+    model.save_pretrained(tmp_path / "adapter")
+    run("export", tmp_path / "adapter", tmp_path / "vllm")
+    assert not SavedAdapter.read(tmp_path / "vllm").config.rank_pattern
+    torch.testing.assert_close(logits_of(load_adapter(load(checkpoint()), tmp_path / "vllm")), logits_of(model))
+
+
+def test_the_gguf_export_holds_each_update_as_llama_cpp_applies_it(checkpoint, tmp_path):
+    adapt(load(checkpoint("mixtral")), expert_r=2, use_rslora=True).save_pretrained(tmp_path / "adapter")
+    run("export", tmp_path / "adapter", tmp_path / "lora.gguf")
+    run("merge", tmp_path / "adapter", tmp_path / "merged")
+    reader = gguf.GGUFReader(tmp_path / "lora.gguf")
+    assert [reader.fields[key].contents() for key in ("general.architecture", "general.type")] == ["llama", "adapter"]
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    base, merged = read_weights(checkpoint("mixtral")), read_weights(tmp_path / "merged")
+
+    def update(name):
+        a, b = (tensors[f"blk.1.{name}.weight.lora_{side}"] for side in "ab")
+        return b @ a * reader.fields["adapter.lora.alpha"].contents() / b.shape[-1]
+
+    def change(name):
+        return merged[f"model.layers.1.{name}.weight"] - base[f"model.layers.1.{name}.weight"]
+
+    for ours, theirs in (("w1", "gate"), ("w3", "up"), ("w2", "down")):
+        stack = torch.stack([change(f"block_sparse_moe.experts.{expert}.{ours}") for expert in range(EXPERTS)])
+        torch.testing.assert_close(update(f"ffn_{theirs}_exps"), stack)
+    torch.testing.assert_close(
+        update("attn_k"), change("self_attn.k_proj").view(2, 2, 8, 64).transpose(1, 2).reshape(32, 64)
+    )
+
+
+@pytest.mark.parametrize(("command", "name"), [("merge", "out"), ("export", "out"), ("export", "out.gguf")])
+def test_an_output_is_never_overwritten_unasked(checkpoint, tmp_path, command, name):
+    adapt(load(checkpoint())).save_pretrained(tmp_path / "adapter")
+    run(command, tmp_path / "adapter", tmp_path / name)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        run(command, tmp_path / "adapter", tmp_path / name)
+    run(command, tmp_path / "adapter", tmp_path / name, "--overwrite")
+    with pytest.raises(SystemExit, match="also an input"):
+        run(command, tmp_path / "adapter", tmp_path / "adapter", "--overwrite")
+    with pytest.raises(SystemExit, match="base_id"):
+        run(command, tmp_path / "adapter", tmp_path / "other", "--model", checkpoint("olmoe"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", name]

@@ -1,0 +1,223 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.generation import logits_process
+
+from hf_moe_shard import Session
+from hf_moe_shard.cli import main
+from hf_moe_shard.decoding.sampling import Sampler
+from hf_moe_shard.decoding.text import TextStream
+from tests.families import FAMILIES, VOCABULARY, adapt, load, tiny_tokenizer
+from tests.gguf_files import wide, write_gguf
+from tests.packers import quantize_checkpoint
+
+# Heads of 32 suit every vector width. With all experts chosen, rounding cannot change the routing.
+SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.06}
+FREE = {"stop_token_ids": []}
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
+
+
+@torch.no_grad()
+def log_probs(model, ids):
+    return model.eval()(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+def assert_follows_the_forward(model, length=230):
+    """Scoring reads a batch; generating after it reads one token at a time, on the same cache."""
+    session, ids = Session(model, compiled=True), tokens(length)
+    errors = (
+        torch.tensor(session.score(ids)) - log_probs(model, ids)[:-1].gather(1, torch.tensor(ids)[1:, None])[:, 0]
+    ).abs()
+    # A near tie between two experts may go the other way for a rare token.
+    assert errors.quantile(0.95) < 5e-3
+    new = session.generate(ids, 40, **FREE).token_ids
+    expected = log_probs(model, ids + new)[length - 1 : -1]
+    assert (expected.amax(-1) - expected[range(40), new]).quantile(0.95) < 5e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_compiled_step_with_an_adapter(checkpoint, family):
+    extra = {
+        "olmoe": {"clip_qkv": 1.0},
+        "granitemoe": {"residual_multiplier": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.1},
+    }
+    path = checkpoint(
+        family, **SHAPE, **extra.get(family, {}), **({"attention_bias": True} if family == "qwen3_moe" else {})
+    )
+    lora = {"target_router": True, "target_modules": ["q_proj", "v_proj", "o_proj", "lm_head"], "expert_r": 16}
+    assert_follows_the_forward(adapt(load(path, expert_format="nf4", dense_format="nf4"), **lora))
+
+
+def test_the_compiled_step_on_float_awq_and_gguf_weights(checkpoint, tmp_path):
+    assert_follows_the_forward(load(checkpoint(**SHAPE, num_key_value_heads=4)), length=3)
+    assert_follows_the_forward(load(quantize_checkpoint(checkpoint(**SHAPE), tmp_path, "awq")[0]))
+    write_gguf(checkpoint(**wide("qwen3_moe"), num_key_value_heads=1), tmp_path / "gguf")
+    assert_follows_the_forward(load(tmp_path / "gguf", gguf_file="model.gguf"))
+
+
+@pytest.fixture(params=[True, False], ids=["compiled", "transformers"])
+def session(request, checkpoint):
+    return Session(adapt(load(checkpoint(**SHAPE), expert_format="nf4")), tiny_tokenizer(), 600, request.param)
+
+
+def test_greedy_tokens_are_generates(session):
+    expected = session.model.generate(torch.tensor([tokens(9)]), max_new_tokens=12, do_sample=False, eos_token_id=None)
+    reply = session.generate(tokens(9), 12, **FREE)
+    assert (reply.token_ids, reply.stop_reason, reply.reused) == (expected[0, 9:].tolist(), "length", 0)
+    assert reply.decode_tokens_per_second > 0
+
+
+def test_a_shared_prefix_is_reused_and_changes_nothing(session):
+    first = session.generate(tokens(20), 5, **FREE).token_ids
+    prompts = {24: tokens(20) + first + tokens(280, 1), 12: tokens(12) + tokens(4, 2), 11: tokens(12)}
+    replies = [session.generate(prompt, 6, **FREE) for prompt in prompts.values()]
+    for (reused, prompt), reply in zip(prompts.items(), replies, strict=True):
+        session.reset()
+        assert (reply.reused, reply.token_ids) == (reused, session.generate(prompt, 6, **FREE).token_ids)
+
+
+def test_the_cache_starts_empty_doubles_and_stops_at_the_context(session):
+    def capacity():
+        forward = session._forward
+        return forward.capacity if session.forward == "compiled" else forward.cache.layers[0].room[0].shape[-2]
+
+    assert session._forward.cache is None
+    sizes = []
+    reply = session.generate(tokens(250), 999, on_token=lambda *_: sizes.append(capacity()), **FREE)
+    first, second, last = sorted(set(sizes))
+    assert second == 2 * first and last == 600
+    assert (reply.stop_reason, len(reply.token_ids)) == ("context", 350)
+
+
+def test_a_change_of_adapter_empties_the_cache(session):
+    adapted = session.generate(tokens(9), 8, **FREE).token_ids
+    with session.model.disable_adapter():
+        plain = session.generate(tokens(9), 8, **FREE)
+    assert plain.reused == 0 and plain.token_ids != adapted
+    session.generate(tokens(9), 8, **FREE)
+    for name, parameter in session.model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.zero_()
+    assert session.generate(tokens(9), 8, **FREE).token_ids == plain.token_ids
+
+
+def test_stopping_streaming_and_cancelling(session):
+    whole = session.generate(tokens(9), 12, temperature=1.0, seed=1, **FREE)
+    again = {"prompt_ids": tokens(9), "max_new_tokens": 12, "temperature": 1.0, "seed": 1}
+    by_token = session.generate(**again, stop_token_ids=[whole.token_ids[4]])
+    assert (by_token.token_ids, by_token.text, by_token.stop_reason) == (
+        whole.token_ids[:5],
+        whole.text[:4],
+        "stop_token",
+    )
+    pieces = []
+    by_string = session.generate(
+        **again, **FREE, stop_strings=whole.text[3:6], on_token=lambda _, text: pieces.append(text)
+    )
+    assert (by_string.text, "".join(pieces), by_string.stop_reason) == (whole.text[:3], whole.text[:3], "stop_string")
+    cancelled = session.generate(**again, **FREE, on_token=lambda *_: session.cancel())
+    assert (cancelled.token_ids, cancelled.stop_reason) == (whole.token_ids[:1], "cancelled")
+    assert session.generate(**again, **FREE).token_ids == whole.token_ids
+
+
+def test_after_a_failure_in_a_later_layer_the_next_call_is_right(checkpoint):
+    session = Session(load(checkpoint()), compiled=False)
+    expected = session.generate(tokens(12), 4, **FREE).token_ids
+    session.generate(tokens(6), 1, **FREE)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with session.model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        session.generate(tokens(12), 4, **FREE)
+    assert session.generate(tokens(12), 4, **FREE).token_ids == expected
+
+
+def test_another_family_runs_with_a_notice(checkpoint):
+    session = Session(load(checkpoint("gpt_oss"), expert_format="nf4"))
+    assert session.forward == "transformers" and "gpt_oss" in session.notices[0]
+    expected = session.generate(tokens(20), 5, **FREE).token_ids
+    assert session.generate(tokens(20), 5, **FREE).token_ids == expected
+    assert session.score(tokens(20)) == pytest.approx(
+        log_probs(session.model, tokens(20))[range(19), tokens(20)[1:]].tolist(), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([], {}, "empty"),
+        ([5] * 600, {}, "600 tokens"),
+        ([VOCABULARY], {}, "below 131"),
+        ("hi", {}, "token ids"),
+        ([5], {"top_p": 0}, "top_p"),
+    ],
+)
+def test_bad_input(session, prompt, options, message):
+    with pytest.raises(ValueError, match=message):
+        session.generate(prompt, **options)
+
+
+@given(
+    temperature=st.floats(0.2, 3),
+    top_k=st.sampled_from([0, 1, 40, 5000]),
+    top_p=st.sampled_from([0.3, 0.95, 1.0]),
+    min_p=st.sampled_from([0.0, 0.1]),
+    penalty=st.sampled_from([1.0, 1.7]),
+)
+def test_sampling_filters_as_transformers_does(temperature, top_k, top_p, min_p, penalty):
+    logits, history = 2 * torch.randn(1, 2000, dtype=torch.float64), torch.randint(2000, (1, 300))
+    steps = [
+        logits_process.RepetitionPenaltyLogitsProcessor(penalty),
+        logits_process.TemperatureLogitsWarper(temperature),
+    ]
+    steps += [
+        logits_process.TopKLogitsWarper(top_k or 2000),
+        logits_process.TopPLogitsWarper(top_p),
+        logits_process.MinPLogitsWarper(min_p),
+    ]
+    kept, chances = Sampler(temperature, top_k, top_p, min_p, penalty).candidates(
+        logits[0].numpy(), history[0].tolist()
+    )
+    expected = logits_process.LogitsProcessorList(steps)(history, logits.clone()).softmax(-1)[0]
+    torch.testing.assert_close(
+        torch.zeros_like(expected).index_put((torch.tensor(kept),), torch.tensor(chances)), expected
+    )
+
+
+@given(st.text("aé€😀 \n", min_size=1, max_size=20))
+def test_streamed_text_never_splits_a_character(text):
+    backend = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    stream = TextStream(tokenizer, tokenizer.encode("😀é"), ["a a b"])
+    pieces = [*map(stream.add, tokenizer.encode(text)), stream.finish()]
+    assert "".join(pieces) == text
+
+
+def test_chat(checkpoint, tmp_path, capsys, monkeypatch):
+    model = adapt(load(checkpoint(**SHAPE)))
+    model.save_pretrained(tmp_path)
+    command = ["chat", checkpoint(**SHAPE), "--adapter", str(tmp_path), "--max_new_tokens", "6"]
+    main([*command, "--prompt", "hi"])
+    tokenizer = tiny_tokenizer()
+    assert capsys.readouterr().out == Session(model, tokenizer).generate(tokenizer.encode("u:hi</s>a:"), 6).text + "\n"
+
+    lines = iter(["hi", KeyboardInterrupt, "more", "/reset", "hi", EOFError])
+
+    def typed(_):
+        if isinstance(line := next(lines), str):
+            return line
+        raise line
+
+    monkeypatch.setattr("builtins.input", typed)
+    main(command)
+    figures = [line.split(", ")[:2] for line in capsys.readouterr().err.splitlines() if line.startswith("[prompt")]
+    assert [reused for _, reused in figures] == ["0 reused", "12 reused", "6 reused"]
