@@ -85,7 +85,7 @@ def multiply_block(
 ) -> int:
     """One task, left as fp32 at the start of the thread's scratch `sums`. Returns its rows' stride."""
     stride = 4 * (round_up(width, WIDTH) + LANES)
-    v.zero_bytes(sums, round_up(count, HEIGHT) * stride)
+    v.zero_bytes(sums, (count if count <= FEW_ROWS and not main.transpose else round_up(count, HEIGHT)) * stride)
     if expert >= 0:
         for row in range(count if bias[0] else 0):
             read_row(bias, expert, column, width, sums + row * stride)

@@ -65,8 +65,8 @@ def multiply_row(
         return
     if weight[4] and x[1]:
         dot_rows(weight, expert, row, rows, x[1], x[2], out)
-        for at in range(out, out + 4 * rows, 4):
-            v.set_float(at, v.float_at(at) * x[3])
+        for at in range(out, out + 4 * rows, v.VECTOR_BYTES):
+            v.store(at, v.load(at) * x[3])
         return
     v.zero_bytes(out, 4 * rows)
     for top in range(0, rows, 4):

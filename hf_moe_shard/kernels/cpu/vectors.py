@@ -177,7 +177,7 @@ def take_ticket(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
 
 @primitive(types.void, address)
 def prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
 @primitive(types.void, address, address, types.int64)

@@ -16,7 +16,7 @@ Stored = tuple[int, int, int, int, int, int]
 whether that dot takes plain fp32 values."""
 
 NOTHING: Stored = (0, 0, 0, 0, 0, 0)
-AHEAD = 1024
+AHEAD = 2048
 """How far a dot product prefetches, in bytes."""
 SUMS_BYTES = 96
 """For each 256 values of a `SplitRow`: 8 sums of 32, then 16 sums of 16, negated."""
