@@ -68,7 +68,8 @@ def main():
         plain = time_ours(args, session, 0, 0)
         adapted = time_ours(args, Session(get_peft_model(model, ExpertLoraConfig(r=16))), 0, 0)
         print(
-            f"  private memory beyond the cache {beyond:.0f} MB; a rank-16 adapter costs {1 - adapted / plain:.0%} of decode"
+            f"  private memory beyond the cache {beyond:.0f} MB; "
+            f"a rank-16 adapter costs {1 - adapted / plain:.0%} of decode"
         )
 
 

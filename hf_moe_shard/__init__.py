@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters import ExpertLoraConfig, load_adapter
-    from .decoding import Session
+    from .decoding import Candidates, Session
     from .models import MoeShardConfig, load_tokenizer
     from .training import MoeTrainer, MoeTrainerMixin
 
@@ -19,12 +19,14 @@ _HOMES = {
     "load_adapter": "adapters",
     "MoeShardConfig": "models",
     "load_tokenizer": "models",
+    "Candidates": "decoding",
     "Session": "decoding",
     "MoeTrainer": "training",
     "MoeTrainerMixin": "training",
 }
 
 __all__ = [
+    "Candidates",
     "ExpertLoraConfig",
     "MoeShardConfig",
     "MoeTrainer",

@@ -110,6 +110,7 @@ def tiny_tokenizer():
     vocabulary = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *map(chr, range(128))])}
     backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<pad>"))
     backend.decoder = decoders.Fuse()
-    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}a:{% endif %}"
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)

@@ -27,10 +27,14 @@ SMALL = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model out_hidden_size intermediate_size moe_intermediate_size shared_intermediate_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size "
-    "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim adapter_out_dim d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim expert_intermediate_size projection_dim",
+    "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim "
+    "adapter_out_dim d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim "
+    "expert_intermediate_size projection_dim",
     32: "kv_lora_rank q_lora_rank o_lora_rank moe_latent_size",
-    16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim qk_nope_head_dim qk_rope_head_dim index_head_dim "
-    "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size mamba_head_dim mamba_chunk_size "
+    16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim "
+    "qk_nope_head_dim qk_rope_head_dim index_head_dim "
+    "linear_key_head_dim linear_value_head_dim linear_head_dim "
+    "mamba_d_state ssm_state_size mamba_head_dim mamba_chunk_size "
     "chunk_size hidden_size_per_layer_input",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts",
     LAYERS: "num_hidden_layers num_layers "
@@ -162,6 +166,7 @@ def compare(folder, auto, options):
         real = batch()["attention_mask"].bool()
         results.append({"loss": out.loss, "logits": out.logits[real], "tokens": tokens, **gradients(model)})
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    packing = _packing(ours)
     variants = {
         "transposed": layer.is_transposed,
         "biased": layer.has_bias,
@@ -170,7 +175,25 @@ def compare(folder, auto, options):
         "own gate": layer.has_gate and not layer.is_swiglu,
         "post-expert norm": layer.has_post_expert_norm,
     }
-    return ", ".join(name for name, present in variants.items() if present) or "SwiGLU"
+    return ", ".join(name for name, present in variants.items() if present) or "SwiGLU", packing
+
+
+@torch.no_grad()
+def _packing(model):
+    ids = batch()["input_ids"][:1]
+    try:
+        packed = model(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            position_ids=torch.cat([torch.arange(5), torch.arange(6)])[None],
+        ).logits
+    except (ValueError, NotImplementedError) as error:
+        assert "pack" in str(error), error
+        return "refused"
+    torch.testing.assert_close(
+        packed[:, 5:], model(ids[:, 5:]).logits, rtol=1e-3, atol=1e-4, msg="documents see each other"
+    )
+    return "isolated"
 
 
 def check(family):
@@ -180,13 +203,13 @@ def check(family):
         try:
             auto = write_stock(family, folder := f"{parent}/{family}")
         except Exception as error:
-            return "not tried", _first_line(error)
+            return "not tried", _first_line(error), ""
         try:
-            return "matches stock", [
+            return "matches stock", *[
                 compare(folder, auto, o) for o in ({}, {"expert_format": "nf4", "nf4_block_size": 32})
             ][-1]
         except Exception as error:
-            return "fails", _first_line(error)
+            return "fails", _first_line(error), ""
 
 
 def _first_line(error):
@@ -208,12 +231,15 @@ def main(page, *only):
     lines = [
         "# Families\n",
         f"`python -m tests.sweep docs/families.md` wrote this page, with Transformers {transformers.__version__}.",
-        "It shrinks each family's default config to a tiny seeded model. *Matches stock* means that logits, loss, adapter",
-        "gradients and greedy tokens equal those of stock Transformers + PEFT, with float and with NF4 experts. *Not tried*",
+        "It shrinks each family's default config to a tiny seeded model. "
+        "*Matches stock* means that logits, loss, adapter",
+        "gradients and greedy tokens equal those of stock Transformers + PEFT, "
+        "with float and with NF4 experts. *Not tried*",
         "means that the script could not build a tiny stock model. Multimodal families are given text only.\n",
-        "| Model type | Result | Experts, or the reason |\n| --- | --- | --- |",
-        *(f"| `{family}` | {verdict} | {detail} |" for family, verdict, detail in rows),
-        f"\nThese use the experts interface but have no text-generation class, and were not tried: {', '.join(headless)}.",
+        "| Model type | Result | Experts, or the reason | Packed documents |\n| --- | --- | --- | --- |",
+        *(f"| `{family}` | {verdict} | {detail} | {packing} |" for family, verdict, detail, packing in rows),
+        f"\nThese use the experts interface but have no text-generation class, "
+        f"and were not tried: {', '.join(headless)}.",
         "\nLlama 4, DBRX and JetMoE are outside the interface, and are refused.",
     ]
     if not only:

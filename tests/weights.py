@@ -1,4 +1,4 @@
-"""A seeded weight in each format, with the values that it holds. Add a format here and every backend is tested on it."""
+"""A seeded weight in each format, with its values. Add a format here and every backend is tested on it."""
 
 import math
 

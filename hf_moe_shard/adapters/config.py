@@ -27,7 +27,7 @@ _VARIANTS = (
 
 @dataclass
 class ExpertLoraConfig(LoraConfig):
-    """A LoRA on every expert and on attention. `[]` for `target_parameters` or `target_modules` leaves that part out."""
+    """A LoRA on every expert and on attention. `[]` for `target_parameters` or `target_modules` omits that part."""
 
     expert_r: int | None = None
     """The experts' rank, if not `r`."""

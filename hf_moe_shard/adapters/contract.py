@@ -68,7 +68,7 @@ def describe_adapter(layer: Any, adapter: str) -> dict[str, Any]:
     pair = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     return {
         "rank": layer.r[adapter],
-        "scale": float(layer.scaling[adapter]),
+        "scale": float(f"{layer.scaling[adapter]:.12g}"),
         "dropout": float(getattr(layer.lora_dropout[adapter], "p", 0)),
         "dtypes": [_dtype(factor) for factor in pair],
         "trains": [factor.requires_grad for factor in pair],

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, PeftModel
@@ -96,7 +96,7 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
         model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
     config.inference_mode = not trains
     if trains:
-        model.set_requires_grad(name)
+        cast(Any, model).set_requires_grad(name)
     state = model.state_dict(keep_vars=True)
     for key, parameter in file_keys(model, name, embeddings=False).items() if saved.contract else ():
         if ".lora_" in key and key in saved.tensors and saved.tensors[key].dtype in (torch.bfloat16, torch.float16):
@@ -149,7 +149,10 @@ def _stated_base(stated: str, ours: str) -> str:
 
 def _with_scales(terms: Contract, twin: PeftModel, name: str) -> dict[str, Any]:
     """For use, the config's alpha counts, as in stock PEFT, even if someone has edited it."""
-    scales = {matrix: {"scale": float(layer.scaling[name])} for matrix, layer in contract.adapted_layers(twin, name)}
+    scales = {
+        matrix: {"scale": contract.describe_adapter(layer, name)["scale"]}
+        for matrix, layer in contract.adapted_layers(twin, name)
+    }
     return {matrix: target | scales.get(matrix, {}) for matrix, target in terms["targets"].items()}
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
@@ -35,22 +37,27 @@ class Merger:
             raise ValueError(f"There is no adapter named {sorted(unknown)}")
         self.layers: dict[nn.Module, list[Any]] = defaultdict(list)
         for layer in tuner.modules():
-            if isinstance(layer, LoraLayer):
+            if isinstance(layer, LoraLayer | TrainableTokensLayer):
                 self.layers[layer.get_base_layer()].append(layer)
+        for wrapper in [module for module in tuner.modules() if isinstance(module, ModulesToSaveWrapper)]:
+            # Unloading leaves the original module, so put the trained copy in its place.
+            wrapper.original_module = wrapper.unload_and_optionally_merge_module(True, False, self.names)
         self.model, self.dtype = tuner.unload(), tuner.model.dtype
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         self.tied = head is not None and head.weight is embedding.weight and not self.layers.keys() & {embedding, head}
         packed = {m.layouts[name][0].name for _, m, name in stored_matrices(self.model) if m.is_packed(name)}
         if packed:
             logger.warning(
-                f"The base is packed as {', '.join(sorted(packed))}. The merged weights are its decoded values plus the "
+                f"The base is packed as {', '.join(sorted(packed))}. "
+                f"The merged weights are its decoded values plus the "
                 f"adapter, stored as {self.dtype}: full size, with the precision of the packed base."
             )
 
     @torch.no_grad()
     def merge(self, part: nn.Module) -> None:
         for module in part.modules():
-            factors, others = defaultdict(list), []
+            factors: dict[str, list[Lora]] = defaultdict(list)
+            others = []
             for layer in self.layers.get(module, ()):
                 names = [name for name in self.names if name not in layer.merged_adapters]
                 if (
@@ -93,6 +100,7 @@ class Merger:
         if getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)
             vars(model.config).pop("_is_quantized", None)
+            model._weight_conversions = model.own_conversions() or None
         if self.tied:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
         elif model.get_output_embeddings() is not None:
@@ -103,11 +111,12 @@ class Merger:
 def write_merged(adapted: Any, folder: Path) -> None:
     """Read, merge and write a layer at a time. `adapted` has a base from `without_weights`."""
     merger = Merger(adapted.base_model)
-    model, index, size = merger.model, {}, 0
+    model, size = merger.model, 0
+    index: dict[str, str] = {}
     entries, placement = model.pending_weights
     copies = dict(model.all_tied_weights_keys)
     entries = {copy: entries[source] for copy, source in copies.items() if source in entries} | entries
-    model._weight_conversions, units = None, units_of(model)
+    model._weight_conversions, units = model.own_conversions() or None, units_of(model)
     for number, name in enumerate(units, 1):
         unit = model.get_submodule(name)
         wanted = {
@@ -125,7 +134,7 @@ def write_merged(adapted: Any, folder: Path) -> None:
         index |= dict.fromkeys(tensors, file)
         size += sum(value.nbytes for value in tensors.values())
         unit.to_empty(device="meta")
-    if loose := [name for name in entries if not name.startswith(tuple(f"{unit}." for unit in units))]:
+    if loose := [name for name in model.state_dict() if not name.startswith(tuple(f"{unit}." for unit in units))]:
         raise NotImplementedError(f"{loose[0]} belongs to no layer, so this model cannot be merged a layer at a time")
     listing = {"metadata": {"total_size": size}, "weight_map": index}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2, sort_keys=True))

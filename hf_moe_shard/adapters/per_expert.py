@@ -12,15 +12,15 @@ from peft import LoraConfig
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
+from ..models.encoder_decoder import STOCK_NAMES
 from ..models.structure import experts_of, routers_of
-from .contract import AdapterError
+from .contract import AdapterError, adapted_layers
 from .folder import SavedAdapter
 
 PREFIX = "base_model.model."
-_KEY = re.compile(
-    r"base_model\.model\.(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.lora_([AB])\.weight"
-)
-_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+_ROLES = {"gate_proj": "gate", "w1": "gate"} | dict.fromkeys(("up_proj", "w3", "wi", "fc1"), "up")
+_ROLES |= dict.fromkeys(("down_proj", "w2", "wo", "fc2"), "down")
+_KEY = re.compile(rf"base_model\.model\.(.+\.experts)\.(?:expert_)?(\d+)\.({'|'.join(_ROLES)})\.lora_([AB])\.weight")
 
 _Pair = tuple[Tensor, Tensor, float]
 """A `[E, r, K]`, B `[E, N, r]` and the scale."""
@@ -44,7 +44,7 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
     for key, tensor in saved.tensors.items():
         if match := _KEY.fullmatch(key):
             found[current(match[1])][_ROLES[match[3]]][match[4], int(match[2])] = tensor
-            modules[current(match[1]), _ROLES[match[3]]] = f"{match[1]}.0.{match[3]}"
+            modules[current(match[1]), _ROLES[match[3]]] = key.removeprefix(PREFIX).rpartition(".lora_")[0]
         else:
             tensors[current(key)] = tensor
     if not found:
@@ -81,14 +81,39 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
             config.alpha_pattern = {
                 pattern: scale * (math.sqrt(rank) if config.use_rslora else rank)
             } | config.alpha_pattern
-    return SavedAdapter(config, tensors, None)
+    return SavedAdapter(config, tensors, saved.contract)
+
+
+def separated(saved: SavedAdapter, model: Any, adapter: str) -> SavedAdapter:
+    """With a key for each expert, if the family's stock experts are separate modules."""
+    names = STOCK_NAMES.get(model.config.model_type)
+    if names is None:
+        return saved
+    config, tensors, targets = copy.deepcopy(saved.config), dict(saved.tensors), []
+    keys = {layer: name for name, layer in model.named_modules()}
+    config.rank_pattern, config.alpha_pattern, config.target_parameters = {}, {}, None
+    for name, layer in adapted_layers(model, adapter):
+        module, _, matrix = name.rpartition(".")
+        targets.append(re.escape(module) + (rf"\.expert_\d+\.{names[matrix]}" if matrix in names else "(?:)"))
+        config.rank_pattern[targets[-1]], config.alpha_pattern[targets[-1]] = (
+            layer.r[adapter],
+            layer.lora_alpha[adapter],
+        )
+        for side in "AB" if matrix in names else ():
+            stack = getattr(layer, f"lora_{side}")[adapter].from_stock(tensors.pop(f"{keys[layer]}.lora_{side}.weight"))
+            for expert, factor in enumerate(stack):
+                key = f"{PREFIX}{module}.expert_{expert}.{names[matrix]}.lora_{side}.weight"
+                tensors[key] = factor.clone(memory_format=torch.contiguous_format)
+    config.target_modules, config.layers_to_transform, config.layers_pattern = "|".join(targets), None, None
+    return SavedAdapter(config, tensors, saved.contract)
 
 
 def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraConfig, module: str) -> _Pair:
     if differing := parts.keys() ^ {(side, expert) for side in "AB" for expert in range(experts)}:
         side, expert = min(differing)
         raise AdapterError(
-            f"The model has {experts} experts, and the adapter differs at lora_{side} of expert {expert}, beside {module}"
+            f"The model has {experts} experts, "
+            f"and the adapter differs at lora_{side} of expert {expert}, beside {module}"
         )
     if len({(side, tensor.shape) for (side, _), tensor in parts.items()}) != 2:
         raise AdapterError(f"The experts beside {module} do not all have one shape and rank")

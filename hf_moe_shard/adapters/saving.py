@@ -13,6 +13,7 @@ from ..parallel import Collection, Whole, is_first_rank, together
 from . import contract
 from .card import CARD_FILE, is_ours, write_card
 from .folder import SavedAdapter
+from .per_expert import separated
 from .tuner import expert_factors
 
 
@@ -35,7 +36,8 @@ def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: 
     config = copy.copy(model.peft_config[adapter])
     if config.task_type is None:
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    return SavedAdapter(config, tensors, contract.describe(model, adapter))
+    saved = SavedAdapter(config, tensors, contract.describe(model, adapter))
+    return separated(saved, model, adapter) if collection.keeps else saved
 
 
 def save_adapters(

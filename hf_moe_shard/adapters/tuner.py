@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import experts
 from ..models import MoeShardModel
+from ..models.classifier import SequenceClassifier
 from ..models.layers import Router
 from ..parallel.resting import gathered
 from . import layers
@@ -22,13 +23,20 @@ class ExpertLoraModel(LoraModel):
             self.peft_config[adapter_name] = resolved(config, model)
         elif config.target_modules == "all-linear" and not config.target_parameters:
             raise ValueError("LoraConfig's 'all-linear' skips the experts of many families; use ExpertLoraConfig")
+        if isinstance(model, SequenceClassifier):
+            # Whatever the task type says, a new head is useless unless it trains and is saved.
+            config = self.peft_config[adapter_name]
+            config.task_type, config.modules_to_save = (
+                "SEQ_CLS",
+                [*dict.fromkeys([*(config.modules_to_save or ()), "score"])],
+            )
         sharding = getattr(model, "sharding", None)
         if sharding and sharding.engine:
             raise RuntimeError("An adapter cannot be added once a trainer has taken a sharded model: add it before")
         if sharding and ((feature := unsupported_feature(config)) or config.trainable_token_indices):
             raise ValueError(f"{feature or 'trainable_token_indices'} is not supported on a sharded model")
         # PEFT copies the modules to save, so those alone must be whole.
-        saved_whole = (*(config.modules_to_save or ()), *(("score",) if config.task_type == "SEQ_CLS" else ()))
+        saved_whole = tuple(config.modules_to_save or ())
         copied = [
             p for name, module in model.named_modules() if name.endswith(saved_whole) for p in module.parameters()
         ]

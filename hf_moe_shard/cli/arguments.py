@@ -68,21 +68,41 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "split", "a Hub dataset's split for --data", default="train")
     _flag(parser, "eval_split", "the same for --eval_data", default="test")
     _flag(parser, "config", "a YAML file of any of these flags; the command line overrides it")
+    _flag(parser, "skip_memory_check", "start even if the run is estimated not to fit", type=bool)
     _flag(parser, "resume", "go on from the last checkpoint in --output", type=bool)
     _loading(parser)
     lora = parser.add_argument_group("adapter")
-    _flag(lora, "lora_r", "rank", "rank", type=int, default=16)
+    _adapter_size(lora)
     _flag(lora, "lora_alpha", "alpha (default: twice the rank)", type=float)
     _flag(lora, "lora_dropout", "dropout on the adapter's input", type=float, default=0.0)
-    _flag(lora, "expert_r", "the experts' rank, if it differs", type=int)
     _flag(lora, "use_rslora", "scale by alpha over the rank's square root", type=bool)
     _flag(lora, "target_router", "adapt the routers too", type=bool)
     _flag(lora, "target_modules", "dense layers to adapt, or all-linear (default: attention)", nargs="*")
-    _flag(lora, "full_finetune", "train the float weights themselves, with no adapter", type=bool)
     ranks = parser.add_argument_group("several ranks, under torchrun or accelerate launch")
     _flag(ranks, "expert_parallel_size", "ranks to split each layer's experts over", type=int, default=1)
     _flag(ranks, "engine", "what shards the rest", choices=["auto", "zero3", "fsdp2"], default="auto")
     _flag(ranks, "whole_layers", "MoE layers to keep whole on every rank", type=int, nargs="*")
+
+
+def _plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hub id, a folder or a .gguf file")
+    _flag(parser, "gpus", "how many; 0 plans for one CPU process", type=int, default=1)
+    _flag(parser, "gpu_memory", "GiB on each, such as 24 or 80GB", type=_gibibytes, required=True)
+    _flag(parser, "max_length", "tokens in an example", type=int, default=2048)
+    _flag(parser, "batch_size", "examples in one rank's batch", "per_device_train_batch_size", type=int, default=1)
+    _flag(parser, "gradient_checkpointing", "compute each layer again in backward", type=bool, default=True)
+    _adapter_size(parser.add_argument_group("adapter"))
+    _loading(parser)
+
+
+def _gibibytes(text: str) -> float:
+    return float(text.lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+
+
+def _adapter_size(group: Any) -> None:
+    _flag(group, "lora_r", "rank", "rank", type=int, default=16)
+    _flag(group, "expert_r", "the experts' rank, if it differs", type=int)
+    _flag(group, "full_finetune", "train the float weights themselves, with no adapter", type=bool)
 
 
 def _chat(parser: argparse.ArgumentParser) -> None:
@@ -117,6 +137,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 _COMMANDS = {
     "train": (_train, "fine-tune a model with a LoRA on every expert"),
+    "plan": (_plan, "estimate memory and traffic from the config, and suggest a command that fits"),
     "chat": (_chat, "talk to a model, with or without an adapter"),
     "merge": (
         lambda parser: _adapter_and_output(parser, "the folder to write"),

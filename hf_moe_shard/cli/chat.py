@@ -75,7 +75,8 @@ def _answer(session: Session, ids: list[int], limit: int, sampling: dict[str, An
     print(flush=True)
     print(
         f"[prompt: {reply.prompt_tokens} tokens, {reply.reused} reused, {reply.prompt_tokens_per_second:.0f}/s; "
-        f"reply: {len(reply.token_ids)} tokens, {reply.decode_tokens_per_second:.1f}/s{cut.get(reply.stop_reason, '')}]",
+        f"reply: {len(reply.token_ids)} tokens, "
+        f"{reply.decode_tokens_per_second:.1f}/s{cut.get(reply.stop_reason, '')}]",
         file=sys.stderr,
     )
     return reply

@@ -11,9 +11,11 @@ from transformers import HfArgumentParser
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..adapters import ExpertLoraConfig
+from ..models.documents import packing_obstacle
 from ..parallel import is_first_rank
 from ..training import MoeTrainerMixin
 from .loading import load_config, load_model, load_tokenizer
+from .plan import check_fits
 
 try:
     from trl import SFTConfig, SFTTrainer
@@ -47,7 +49,8 @@ class Trainer(MoeTrainerMixin, SFTTrainer):
         if dropped == len(dataset):
             raise ValueError(f"No {name} example has anything to learn in its first {limit} tokens: raise --max_length")
         _say(
-            f"{name}: {len(dataset):,} examples, {tokens:,} tokens; {cut:,} cut and {dropped:,} dropped at --max_length {limit}"
+            f"{name}: {len(dataset):,} examples, {tokens:,} tokens; "
+            f"{cut:,} cut and {dropped:,} dropped at --max_length {limit}"
         )
         return super()._prepare_dataset(dataset, tokenizer, args, packing, None, name)
 
@@ -66,7 +69,13 @@ def run(options: Namespace, *flags: str) -> None:
             f"The data holds conversations, but {options.model} has no chat template: pass --chat_template_path"
         )
 
+    if not options.skip_memory_check:
+        check_fits(options, config, args, args.per_device_train_batch_size * _typical_length(data, tokenizer, args))
+
     model = load_model(options, config, device_map=args.device)
+    if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
+        # Each batch becomes one row with no padding. Unlike --packing, that leaves the steps as they were.
+        args.padding_free = packing_obstacle(model, config.get_text_config()) is None
     trainer = Trainer(
         model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
     )
@@ -75,6 +84,20 @@ def run(options: Namespace, *flags: str) -> None:
         _say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
     trainer.save_model()
     _say(f"Saved to {args.output_dir}")
+
+
+def _typical_length(data: Any, tokenizer: Any, args: Any) -> int:
+    """On the low side, so that a run that fits is not stopped."""
+    if args.packing and args.max_length:
+        return min(args.max_length, data.data.nbytes // 8 // args.per_device_train_batch_size)
+    sample = [data[index] for index in range(0, len(data), max(1, len(data) // 100))]
+    parts = (
+        [m["content"] for m in value] if isinstance(value, list) else [value or ""]
+        for row in sample
+        for value in row.values()
+    )
+    typical = sum(len(tokenizer.encode(text, verbose=False)) for texts in parts for text in texts) // len(sample)
+    return min(typical, args.max_length or typical)
 
 
 def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:

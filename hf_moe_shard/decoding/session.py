@@ -1,7 +1,6 @@
 """`Session`: sampling, stopping, streaming and the context budget, over either forward."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from ..models.causal_lm import CausalLM
+from ..models.language_model import CausalLM
 from .sampling import Sampler
 from .stock import StockForward
 from .text import TextStream
@@ -97,7 +96,7 @@ class Session:
         on_token: Callable[[int | None, str], None] | None = None,
         **sampling: Any,
     ) -> Reply:
-        """`sampling` is the fields of `Sampler`. `on_token(token, text)` streams; held-back text comes last, with None."""
+        """`sampling` is `Sampler`'s fields. `on_token(token, text)` streams; held-back text comes last, with None."""
         prompt, sampler = self._checked(prompt_ids, self.context_length - 1), Sampler(**sampling)
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings)
         if max_new_tokens < 1:
@@ -136,7 +135,8 @@ class Session:
 
     def score(self, token_ids: Sequence[int] | Tensor) -> list[float]:
         """The log-probability of each token after the first."""
-        tokens, scores = self._checked(token_ids, self.context_length), []
+        tokens = self._checked(token_ids, self.context_length)
+        scores: list[float] = []
         self._resume([])
         for part in _batches(tokens[:-1], min(self._forward.batch, max(64, SCORED_LOGITS // self.vocabulary))):
             logits = self._advance(part, len(part))
@@ -160,7 +160,8 @@ class Session:
     def _resume(self, tokens: list[int]) -> int:
         """Keep what the cache shares with `tokens`."""
         self._refresh()
-        del self._held[self._forward.rewind(len(os.path.commonprefix([self._held, tokens]))) :]  # type: ignore[list-item]
+        differing = (at for at, (held, new) in enumerate(zip(self._held, tokens, strict=False)) if held != new)
+        del self._held[self._forward.rewind(next(differing, min(len(self._held), len(tokens)))) :]
         return len(self._held)
 
     def _refresh(self) -> None:
@@ -205,12 +206,12 @@ class Session:
                 )
         return list(map(int, ids))
 
-    def _usual_stops(self) -> list[int]:
+    def _usual_stops(self) -> list[Any]:
         configured = self.base.generation_config.eos_token_id
         return [
             *(configured if isinstance(configured, list) else [configured]),
             getattr(self.tokenizer, "eos_token_id", None),
-        ]  # type: ignore[list-item]
+        ]
 
 
 def _batches(tokens: list[int], limit: int) -> Iterator[list[int]]:

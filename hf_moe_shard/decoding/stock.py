@@ -42,8 +42,12 @@ class StockForward:
 class GrowingLayer(DynamicLayer):
     """Doubles its room when full, where the stock layer copies itself at every token."""
 
+    keys: Tensor
+    values: Tensor
+    room: tuple[Tensor, ...]
+
     def __init__(self, filled: DynamicLayer, limit: int) -> None:
-        vars(self).update(vars(filled), limit=limit, room=(filled.keys, filled.values))
+        self.__dict__.update(vars(filled), limit=limit, room=(filled.keys, filled.values))
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start, size = self.keys.shape[-2], self.room[0].shape[-2]

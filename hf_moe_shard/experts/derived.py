@@ -30,9 +30,9 @@ def derive(mixin: type[Mixin], stock: type) -> Any:
 def adopt(instance: Any, mixin: type[Mixin]) -> Any:
     """Give a stock instance the mixin's behaviour, in place."""
     if not isinstance(instance, mixin):
-        object.__setattr__(instance, "__class__", derive(mixin, type(instance)))
+        object.__setattr__(instance, "__class__", derive(mixin, type(instance)))  # type: ignore[arg-type]
     return instance
 
 
 def _blank(mixin: type[Mixin], stock: type) -> Any:
-    return object.__new__(derive(mixin, stock))
+    return object.__new__(derive(mixin, stock))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The one primitive, with its gradients: rows sorted by expert, times that expert's weight, plus its low-rank update."""
+"""The one primitive and its gradients: rows sorted by expert, times that expert's weight, plus its low-rank update."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -57,11 +57,10 @@ class FrozenRMSNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.epsilon = epsilon
-        return backend_for(x.device).rms_norm(x.reshape(-1, x.shape[-1]), weight, epsilon).view(x.shape)
+        return backend_for(x.device).rms_norm(x, weight, epsilon)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, x.shape[-1])
-        return backend_for(x.device).rms_norm(rows, weight, ctx.epsilon, grad).view(x.shape), None, None
+        return backend_for(x.device).rms_norm(x, weight, ctx.epsilon, grad), None, None

@@ -1,10 +1,18 @@
 """The config, the model classes behind the Auto classes, checkpoint readers and the loss."""
 
-from .causal_lm import CausalLM
+from .classifier import SequenceClassifier
 from .config import MoeShardConfig, load_tokenizer
+from .encoder_decoder import EncoderDecoder
+from .language_model import CausalLM
 from .model import MoeShardModel
 from .registry import MIXINS
 
-MIXINS.update(AutoModel=MoeShardModel, AutoModelForCausalLM=CausalLM, AutoModelForImageTextToText=CausalLM)
+MIXINS.update(
+    AutoModel=MoeShardModel,
+    AutoModelForCausalLM=CausalLM,
+    AutoModelForImageTextToText=CausalLM,
+    AutoModelForSequenceClassification=SequenceClassifier,
+    AutoModelForSeq2SeqLM=EncoderDecoder,
+)
 
 __all__ = ["MoeShardConfig", "MoeShardModel", "load_tokenizer"]

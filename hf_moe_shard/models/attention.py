@@ -18,6 +18,7 @@ _FEW_QUERIES = 8
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    lengths = getattr(attention_mask, "document_lengths", None)
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     special = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
     plain = not special and scale > 0 and value.shape[-1] == query.shape[-1]
@@ -28,7 +29,29 @@ def attend(
         if visible is not None:
             heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
             return _Attention.apply(*heads, visible.expand(len(query), -1, -1).contiguous(), scale), None
-    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if lengths is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if kwargs.get("position_bias") is not None:
+        raise NotImplementedError("layer: attention with a position bias cannot take a packed batch")
+    rows = []
+    for index, row in enumerate(lengths):
+        documents = zip(*(x[index, None].split(row, dim=2) for x in (query, key, value)), strict=True)
+        rows.append(
+            torch.cat([sdpa_attention_forward(module, *heads, None, **kwargs)[0] for heads in documents], dim=1)
+        )
+    return torch.cat(rows), None
+
+
+def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:
+    """Stands in for a packed batch's mask, which would cost the square of the pack. Only `attend` can read it."""
+    total = sum(lengths[0])
+    # NaN, so that a layer that used it as a mask could not go unnoticed.
+    mask: Any = torch.full((), torch.nan, device=device).expand(len(lengths), 1, total, total)
+    sizes = [torch.tensor(row, device="cpu") for row in lengths]
+    first = torch.stack([(row.cumsum(0) - row).repeat_interleave(row) for row in sizes])
+    mask.document_lengths = lengths
+    mask.document_keys = torch.stack([first, torch.arange(1, total + 1, device="cpu").expand_as(first)], dim=-1).int()
+    return mask
 
 
 def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | None:
@@ -36,6 +59,8 @@ def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | 
     if mask is None:
         ends = torch.arange(1, queries + 1).clamp(max=keys) if causal else torch.full((queries,), keys)
         return torch.stack([torch.zeros_like(ends), ends], dim=-1)[None].int()
+    if hasattr(mask, "document_keys"):
+        return mask.document_keys
     if mask.dtype != torch.bool or mask.shape[1:] != (1, queries, keys):
         return None
     # Every layer is given the same mask.

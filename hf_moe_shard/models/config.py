@@ -76,6 +76,7 @@ class MoeShardConfig(Mixin):
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
         """Takes the keywords of `Options`, and those of `AutoConfig.from_pretrained`."""
         options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
+        head = {"pooling": kwargs.pop("pooling")} if "pooling" in kwargs else {}
         wants_unused = kwargs.pop("return_unused_kwargs", False)
         if kwargs.pop("trust_remote_code", False):
             raise ValueError("hf_moe_shard runs Transformers' own model classes only: leave out trust_remote_code")
@@ -84,7 +85,7 @@ class MoeShardConfig(Mixin):
         if unknown and not wants_unused:
             raise TypeError(f"Unknown option {', '.join(unknown)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
         config = cls.from_config(stock, **asdict(options))
-        config.base_revision = kwargs.get("revision")
+        vars(config).update(head, base_revision=kwargs.get("revision"))
         return (config, unused) if wants_unused else config
 
     @classmethod

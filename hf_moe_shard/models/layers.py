@@ -75,7 +75,10 @@ class RMSNorm(Mixin, nn.Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         if self.weight.dtype != hidden_states.dtype or (self.weight.requires_grad and torch.is_grad_enabled()):
             return super().forward(hidden_states)
-        return FrozenRMSNorm.apply(hidden_states, self.weight, self.variance_epsilon)
+        # Reshaped out here, since some routers add their jitter in place.
+        return FrozenRMSNorm.apply(hidden_states.flatten(0, -2), self.weight, self.variance_epsilon).view(
+            hidden_states.shape
+        )
 
 
 def _is_plain_norm(module: Any) -> bool:

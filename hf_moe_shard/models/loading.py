@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 def stored_matrices(model: nn.Module) -> Iterator[tuple[str, Stored, str]]:
     for prefix, module in model.named_modules():
         for attribute in module.layouts if isinstance(module, Stored) else ():
-            yield f"{prefix}.{attribute}", module, attribute  # type: ignore[misc]
+            yield f"{prefix}.{attribute}", module, attribute
 
 
 def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
@@ -48,7 +48,8 @@ def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -
     body, chosen = {f"{name}.weight" for name in body_linears(model)}, {}
     for name, module, attribute in stored_matrices(model):
         choice = options.expert_format if isinstance(module, Experts) else options.dense_format
-        if choice == "nf4" and not isinstance(module, Experts) and name not in body:
+        # Switch casts a dense layer's input to the dtype of its `wo`, which would be uint8.
+        if choice == "nf4" and not isinstance(module, Experts) and (name not in body or name.endswith(".wo.weight")):
             choice = "auto"
         try:
             format = options.format_for(choice, (name in entries and entries[name].format) or Float())
@@ -178,7 +179,8 @@ def report_packing(model: Any) -> None:
         format, shape = module.layouts[attribute]
         if isinstance(format, PackedFormat):
             shape = shape._replace(experts=getattr(module, "total_experts", 1))
-            kind = f"{'expert' if isinstance(module, Experts) else 'dense'} weights as {getattr(format, 'type', format.name)}"
+            part = "expert" if isinstance(module, Experts) else "dense"
+            kind = f"{part} weights as {getattr(format, 'type', format.name)}"
             amounts = 1, shape.experts * format.expert_bytes(shape), 2 * shape.experts * shape.outputs * shape.inputs
             sizes[kind] = [old + new for old, new in zip(sizes[kind], amounts, strict=True)]
     parts = [f"{n} {kind}, {size / 1e6:,.1f} MB ({size / bf16:.2f} of bf16)" for kind, (n, size, bf16) in sizes.items()]

@@ -81,7 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, head: Head, adapters: Sequence[Lora], objective: Objective, training: bool, *inputs: Any
     ) -> Tensor:
         needed = [training and wanted for wanted in ctx.needs_input_grad[4:]]
-        leaves = [
+        leaves: list[Any] = [
             x if x is None else x.detach().requires_grad_(wanted) for x, wanted in zip(inputs, needed, strict=True)
         ]
         hidden, data, bias, *factors = leaves

@@ -16,6 +16,7 @@ from ..parallel.ranks import join
 from . import attention
 from .checkpoints import Entry, check_method, gguf, open_checkpoint, packed
 from .config import MoeShardConfig, default_base_id, locate_gguf
+from .documents import isolate_documents
 from .layers import adopt_layers
 from .loading import check_entries, choose_formats, fill, read_matrix, report_packing, stored_matrices
 from .placement import check_training, sharding_for, shards_at_load, whole_layers
@@ -34,10 +35,13 @@ _REFUSED = (
 
 class MoeShardModel(Mixin, PreTrainedModel):
     trains_new_head = True
+    head_options: tuple[str, ...] = ()
+    """Config fields that `from_pretrained` takes too."""
     sharding: Sharding | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
+        self.reshape()
         self.adopt_layers()
         if not any(parameter.is_meta for parameter in self.parameters()):
             if self.config.shard_options.expert_parallel_size > 1:
@@ -50,6 +54,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
             if kwargs.get(name):
                 raise ValueError(f"load: {name}= cannot be combined with MoeShardConfig, which decides that itself")
         config = copy.deepcopy(config) if config else MoeShardConfig.from_pretrained(pretrained_model_name_or_path)
+        for name in [name for name in cls.head_options if name in kwargs]:
+            setattr(config, name, kwargs.pop(name))
         stored = (
             getattr(config, "quantization_config", None)
             or getattr(config.get_text_config(), "quantization_config", None)
@@ -90,9 +96,18 @@ class MoeShardModel(Mixin, PreTrainedModel):
         config._defers_weights = True
         return cls.from_pretrained(source, config=config, use_kernels=False, **kwargs)
 
+    def reshape(self) -> None:
+        """Change the stock model's modules, before ours stand in front of them."""
+
+    def own_conversions(self) -> list[Any]:
+        """Rules for reading and writing checkpoints that follow from `reshape`."""
+        return []
+
     def adopt_layers(self) -> None:
         adopt_layers(self)
         self.base_model.register_forward_pre_hook(_TrainingGuard(self))
+        if not self.config.is_encoder_decoder:
+            self.base_model.register_forward_pre_hook(isolate_documents, with_kwargs=True)
         self.loaded_vocab_size = self.config.get_text_config().vocab_size
         text = self.config.get_text_config()
         if text._attn_implementation == "sdpa" and self._can_set_attn_implementation():
@@ -147,12 +162,12 @@ class MoeShardModel(Mixin, PreTrainedModel):
         return report, None
 
     def finish_loading(self) -> None:
-        vars(self).pop("_plan", None)
+        self.__dict__.pop("_plan", None)
         described = packed.describe(self, self.base_id, self.config.base_revision)
         if described is None:
             conversions = getattr(self, "_weight_conversions", None)
             self.hf_quantizer.remove_quantization_config(self)
-            vars(self.config).pop("_is_quantized", None)
+            self.config.__dict__.pop("_is_quantized", None)
             self._weight_conversions = conversions
         else:
             self.config.quantization_config, self.hf_quantizer.quantization_config = described, StoredAs(described)
@@ -200,7 +215,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
         variant = kwargs.get("variant") or getattr(self, "_hf_peft_config_loaded", False)
         stale = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
         # With a quantizer present, Transformers ignores the state dict that it is given.
-        quantizer = vars(self).pop("hf_quantizer", None)
+        quantizer = self.__dict__.pop("hf_quantizer", None)
         try:
             with staged(folder, () if variant else stale) as stage:
                 super().save_pretrained(str(stage), **kwargs)

@@ -65,6 +65,10 @@ def whole_layers(model: nn.Module, options: Options) -> set[str]:
 def check_training(model: Any) -> None:
     """Runs before each forward that records gradients."""
     sharding, first = model.sharding, next(model.parameters())
+    if sharding and any(getattr(model.config, f"{side}_layerdrop", 0) for side in ("encoder", "decoder")):
+        raise RuntimeError(
+            "Ranks would drop different layers: pass encoder_layerdrop=0.0 and decoder_layerdrop=0.0 to the config"
+        )
     if sharding and sharding.engine:
         return
     if sharding:

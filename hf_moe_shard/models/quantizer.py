@@ -38,8 +38,9 @@ class Quantizer(HfQuantizer):
         if not isinstance(model, MIXINS["AutoModel"]):
             # A packed model of ours, opened with no `config=`.
             MoeShardConfig.adopt(model.config, Options())
-            causal = type(model).__name__.endswith("ForCausalLM")
-            adopt(model, MIXINS["AutoModelForCausalLM" if causal else "AutoModel"]).adopt_layers()
+            if model.config.is_encoder_decoder or not (model.can_generate() or model.base_model is model):
+                raise ValueError("load: open this packed model with config=MoeShardConfig.from_pretrained(...)")
+            adopt(model, MIXINS["AutoModelForCausalLM" if model.can_generate() else "AutoModel"]).adopt_layers()
         model.plan_loading(checkpoint_files, self.quantization_config.described)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:

@@ -21,14 +21,19 @@ def register(config: Any) -> None:
     stock_models = {name: model for name in MIXINS if (model := _stock_model(name, config.stock_class))}
     if "AutoModelForImageTextToText" in stock_models:
         stock_models.setdefault("AutoModelForCausalLM", stock_models["AutoModelForImageTextToText"])
+    if "AutoModelForCausalLM" in stock_models:
+        stock_models["AutoModelForSequenceClassification"] = stock_models["AutoModelForCausalLM"]
+    seq2seq = stock_models.pop("AutoModelForSeq2SeqLM", None)
     text_model = _stock_model("AutoModel", type(config.get_text_config()))
-    if not any(_has_experts(model) for model in [*stock_models.values(), text_model] if model):
+    if config.model_type in ("switch_transformers", "nllb-moe"):
+        stock_models = {"AutoModelForSeq2SeqLM": seq2seq}
+    elif not any(_has_experts(model) for model in [*stock_models.values(), text_model] if model):
         raise ValueError(
             f"{config.model_type!r} is not a Mixture-of-Experts family that hf_moe_shard supports: it has no routed "
             "experts on Transformers' experts interface. Load a dense model without MoeShardConfig."
         )
     for name, stock in stock_models.items():
-        model = derive(MIXINS[name], stock)
+        model = derive(MIXINS[name], stock)  # type: ignore[arg-type]
         model.config_class = type(config)
         getattr(transformers, name).register(type(config), model, exist_ok=True)
     _registered.add(type(config))

@@ -32,7 +32,7 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def attention_linears(model: nn.Module) -> list[str]:
-    found = {}
+    found: dict[str, None] = {}
     for prefix, layer in layers_of(model).items():
         for name, module in layer.named_modules(prefix=prefix):
             if module is not layer and "Attention" in type(module).__name__:

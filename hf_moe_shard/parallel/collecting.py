@@ -32,7 +32,7 @@ class Collection:
         self.held += value.nbytes
         if self.held <= IN_MEMORY_BYTES or not value.nbytes or not hasattr(os, "posix_fallocate"):
             return value.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".partial-") as file:
+        with tempfile.NamedTemporaryFile(dir=str(self.folder), prefix=".partial-") as file:
             # A full disk is then an error here, not a signal later.
             os.posix_fallocate(file.fileno(), 0, value.nbytes)
             mapped = torch.from_file(file.name, shared=True, size=value.numel(), dtype=value.dtype)

@@ -115,7 +115,7 @@ def _floats_only(step: Callable, ctx: Any, grads: tuple[Tensor, ...]) -> tuple[T
 
 
 class _Depart(torch.autograd.Function):
-    """With `_Arrive`, the two halves of a trip. In backward they swap roles, so work between them overlaps there too."""
+    """With `_Arrive`, both halves of a trip. In backward they swap roles, so work between them overlaps there too."""
 
     @staticmethod
     def forward(ctx: Any, trip: _Trip, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -37,9 +37,9 @@ def resident(parameter: Any) -> Tensor:
 
 def expert_parameters(model: nn.Module) -> dict[str, Exchange]:
     """The parameters whose first dimension is this rank's run of experts, with their layer's exchange."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, module in model.named_modules():
-        base: Any = module.get_base_layer() if hasattr(module, "lora_A") else module  # type: ignore[operator]
+        base: Any = module.get_base_layer() if hasattr(module, "lora_A") else module
         if isinstance(base, Experts) and isinstance(base.exchange, Exchange):
             own = (
                 base.per_expert

@@ -107,7 +107,7 @@ def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
     for unit in sharding.hand_over(base, "zero3"):
         for parameter in unit.parameters():
             if id(parameter) in owned:
-                # Without the family, gradients are scaled wrongly; without the last two, rank 0's experts are broadcast.
+                # Without the family, gradients scale wrongly; without the last two, rank 0's experts are broadcast.
                 vars(parameter).update(
                     ds_zero_placement_family="autoep_expert",
                     ds_zero_partition_group_name=name,
@@ -124,9 +124,9 @@ def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
 
 def _check_leaf_input(leaf: nn.Module, inputs: tuple) -> None:
     """DeepSpeed reduces a leaf's gradients when its inputs' are ready. With no such input it would reduce zeros."""
-    if leaf.training and torch.is_grad_enabled() and not any(getattr(x, "requires_grad", False) for x in inputs):
-        if any(parameter.requires_grad for parameter in leaf.parameters()):
-            raise RuntimeError(f"layer: under ZeRO-3, {type(leaf).__name__} needs an input that requires a gradient")
+    detached = leaf.training and torch.is_grad_enabled() and not any(getattr(x, "requires_grad", False) for x in inputs)
+    if detached and any(parameter.requires_grad for parameter in leaf.parameters()):
+        raise RuntimeError(f"layer: under ZeRO-3, {type(leaf).__name__} needs an input that requires a gradient")
 
 
 def after_write(parameter: Any, part: Tensor) -> None:

@@ -42,6 +42,8 @@ class Engines:
             raise ValueError("even_batches=False would leave some ranks of a sharded model waiting for the others")
         if self.engine and (args.auto_find_batch_size or args.bf16_full_eval or args.fp16_full_eval):
             raise ValueError("auto_find_batch_size and *_full_eval are not supported on a sharded model")
+        if self.engine == "fsdp2" and base.config.is_encoder_decoder:
+            raise ValueError("Encoder-decoder models are sharded by ZeRO-3 only")
         if self.engine == "zero3":
             self.args = _with_deepspeed(args)
         elif self.engine == "fsdp2":

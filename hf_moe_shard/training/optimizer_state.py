@@ -39,7 +39,8 @@ def collect(model: nn.Module, optimizer: Any, groups: list[list[str]], collectio
 
 
 def restore(model: nn.Module, optimizer: Any, groups: list[list[str]], saved: dict[str, Any]) -> None:
-    whole, optimizer, numbers = Whole(model), innermost(optimizer), {}
+    whole, optimizer = Whole(model), innermost(optimizer)
+    numbers: dict[str, Any] = {}
     for usual, group in zip(groups, saved["param_groups"], strict=False):
         names = group.get("param_names", usual)
         numbers |= dict(zip(names, group["params"], strict=False)) if len(names) == len(group["params"]) else {}

@@ -20,8 +20,10 @@ def draw(before: Tensor, after: Tensor, losses: Sequence[tuple[int, float]]) -> 
     key = "".join(f'<rect x="{i * 22}" width="22" height="10" fill="{colour}"/>' for i, colour in enumerate(_COLOURS))
     key += _text(-6, 9, "¼ or less", "end") + _text(204, 9, "4× an even share or more", "start")
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {3 * _PITCH} 336" font-family="sans-serif" font-size="11">'
-        f'<rect width="100%" height="100%" fill="white"/>{"".join(body)}<g transform="translate(190,314)">{key}</g></svg>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {3 * _PITCH} 336" '
+        f'font-family="sans-serif" font-size="11">'
+        f'<rect width="100%" height="100%" fill="white"/>{"".join(body)}'
+        f'<g transform="translate(190,314)">{key}</g></svg>\n'
     )
 
 
@@ -51,5 +53,6 @@ def _curve(losses: Sequence[tuple[int, float]]) -> str:
     shown = [point for point in losses[:: len(losses) // _MAX_POINTS + 1] if abs(point[1]) < float("inf")] or [(0, 0.0)]
     last, top = max(shown[-1][0], 1), max(max(loss for _, loss in shown), 1e-9)
     points = " ".join(f"{step / last * _SIDE:.1f},{(1 - loss / top) * _SIDE:.1f}" for step, loss in shown)
-    line = f'<polyline points="{points} {points.rpartition(" ")[2]}" fill="none" stroke="#2171b5" stroke-width="2" stroke-linecap="round"/>'
+    style = 'fill="none" stroke="#2171b5" stroke-width="2" stroke-linecap="round"'
+    line = f'<polyline points="{points} {points.rpartition(" ")[2]}" {style}/>'
     return line + _frame("Training loss", (0, "step", last), (f"{top:.3g}", "loss", 0))

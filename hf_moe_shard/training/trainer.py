@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import Trainer
 from ..adapters.card import PICTURE_FILE, TrainingRecord
 from ..adapters.contract import check_frozen
 from ..files import staged
-from ..models.causal_lm import CausalLM
+from ..models.language_model import LanguageModel
 from . import picture
 from .engines import base_of
 from .interrupts import Interrupts
@@ -24,6 +25,7 @@ class MoeTrainerMixin(Publishing):
     use_chunked_loss = True
     """Set False to keep `SFTTrainer`'s own head, which is slower but also logs entropy and token accuracy."""
 
+    _wants_loss_only = False
     label_smoother: Any
     compute_loss_func: Any
 
@@ -47,7 +49,7 @@ class MoeTrainerMixin(Publishing):
         origin = super().compute_loss.__func__  # type: ignore[misc]
         plain_sft = origin.__qualname__ == "SFTTrainer.compute_loss" and self.args.loss_type == "nll"
         plain = origin is Trainer.compute_loss or (plain_sft and self.use_chunked_loss)
-        return plain and isinstance(base_of(self.model), CausalLM) and self.compute_loss_func is None
+        return plain and isinstance(base_of(self.model), LanguageModel) and self.compute_loss_func is None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self.model is not base_of(self.model):
@@ -60,29 +62,36 @@ class MoeTrainerMixin(Publishing):
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with self.routing.counting(inputs.get("attention_mask")) if self.model.training else nullcontext():
+        mask = None if self.model.config.is_encoder_decoder else inputs.get("attention_mask")
+        with self.routing.counting(mask) if self.model.training else nullcontext():
             if not self._owns_loss:
                 return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
-            wants_outputs = kwargs.get("return_outputs", args and args[0])
-            options = self._loss_options | {"use_cache": False, "skip_logits": not wants_outputs}
+            wants_logits = kwargs.get("return_outputs", args and args[0]) and not self._wants_loss_only
+            options = self._loss_options | {"use_cache": False, "skip_logits": not wants_logits}
             return Trainer.compute_loss(self, model, options | dict(inputs), *args, **kwargs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "gather_function", None) == self.accelerator.gather:
+            # Seq2SeqTrainer's choice would count the examples that are repeated to even out the ranks.
+            self.gather_function = self.accelerator.gather_for_metrics
+        return super().evaluation_loop(*args, **kwargs)
+
     def prediction_step(
-        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None, **kwargs: Any
     ) -> Any:
-        if not self._owns_loss:
-            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)  # type: ignore[misc]
-        inputs = {**inputs, "skip_logits": bool(prediction_loss_only)}
-        if not prediction_loss_only:
-            kwargs["ignore_keys"] = [
-                *(kwargs.get("ignore_keys") or self.model.config.keys_to_ignore_at_inference),
-                "aux_loss",
-                "router_logits",
-            ]
-        return Trainer.prediction_step(self, model, inputs, prediction_loss_only, *args, **kwargs)
+        step = super().prediction_step  # type: ignore[misc]
+        if self._owns_loss:
+            step = partial(Trainer.prediction_step, self) if step.__qualname__.startswith("SFTTrainer.") else step
+            ignore_keys = [*(ignore_keys or self.model.config.keys_to_ignore_at_inference), "aux_loss", "router_logits"]
+        self._wants_loss_only = bool(prediction_loss_only)
+        try:
+            return step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
+        finally:
+            self._wants_loss_only = False
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        scalars, lists = {}, {}
+        scalars: dict[str, Any] = {}
+        lists: dict[str, Any] = {}
         if logs.keys() & {"loss", "train_loss"} and self.routing.counts:
             scalars, lists = self.routing.summarize(self.routing.take(self.args.device))
         super().log(logs | scalars, *args, **kwargs)  # type: ignore[misc]

@@ -116,3 +116,16 @@ def test_an_output_is_never_overwritten_unasked(checkpoint, tmp_path, command, n
     with pytest.raises(SystemExit, match="base_id"):
         run(command, tmp_path / "adapter", tmp_path / "other", "--model", checkpoint("olmoe"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", name]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])
+@pytest.mark.parametrize("extra", [{"modules_to_save": ["lm_head", "norm"]}, {"trainable_token_indices": [5, 9]}])
+def test_what_was_trained_beside_the_lora_is_merged_too(checkpoint, tmp_path, family, extra):
+    model = adapt(load(checkpoint(family)), **extra)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+    expected = logits_of(model)
+    model.save_pretrained(tmp_path / "adapter")
+    main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "merged")])
+    for merged in (model.merge_and_unload(), load_stock(tmp_path / "merged")):
+        torch.testing.assert_close(logits_of(merged), expected, atol=1e-4, rtol=1e-4)

@@ -189,7 +189,7 @@ def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = No
         return like.new_empty((rows, columns), dtype=dtype)
     # NumPy asks the kernel for huge pages and torch does not; faulting in small ones costs a tenth of a step.
     memory = torch.from_numpy(np.empty(rows * columns * dtype.itemsize, np.uint8)).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(memory, 0, (rows, columns))
+    return like.new_empty(0, dtype=dtype).set_(memory, 0, (rows, columns), (columns, 1))
 
 
 def _depth_block(along_depth: bool) -> int:

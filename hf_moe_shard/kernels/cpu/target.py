@@ -42,6 +42,6 @@ def inline(function: Callable) -> Any:
 
 def specialized(function: Callable, name: str, constants: dict[str, Any]) -> Callable:
     """A copy with other values for some globals. A closure would put their identities into the disk cache's key."""
-    copy = FunctionType(function.__code__, function.__globals__ | constants)  # type: ignore[attr-defined]
+    copy = FunctionType(function.__code__, function.__globals__ | constants)
     copy.__qualname__ = f"{function.__name__}_{name}"
     return copy

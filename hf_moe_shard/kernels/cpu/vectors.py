@@ -242,7 +242,7 @@ def transpose_square(
             ]
             while len(parts) > 1:
                 both = range(2 * parts[0].type.count)
-                parts = [shuffle(builder, *parts[i : i + 2], both) for i in range(0, len(parts), 2)]
+                parts = [shuffle(builder, parts[i], parts[i + 1], both) for i in range(0, len(parts), 2)]
             rows.append(parts[0])
         for patterns in (((0, 4, 1, 5), (2, 6, 3, 7)), ((0, 1, 4, 5), (2, 3, 6, 7))):
             picks = [[lane + p % 4 + p // 4 * LANES for lane in range(0, LANES, 4) for p in ps] for ps in patterns]

@@ -1,4 +1,4 @@
-"""bitsandbytes NF4 checkpoints. Doubly quantized scales straddle experts, so they are held as the fp32 they decode to."""
+"""bitsandbytes NF4 checkpoints. Doubly quantized scales straddle experts, so they are held decoded, in fp32."""
 
 import json
 import math

@@ -81,13 +81,13 @@ def _read(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, par
 
 
 def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
-    """One `[E, N, K]` entry from each expert's matrices, which follow one another along N."""
+    """One `[E, N, K]` entry from each expert's matrices (or biases), which follow one another along N."""
     first = experts[0]
     for index, parts in enumerate(experts):
         alike = [(p.shape, p.format, p.dtype) for p in parts] == [
             (first[0].shape, first[0].format, first[0].dtype)
         ] * len(first)
-        if not alike or len(first[0].shape) != 2:
+        if not alike or len(first[0].shape) not in (1, 2):
             found = [(p.shape, p.format or p.dtype) for p in parts]
             raise CheckpointError(f"load: in {name}, expert {index} has the shapes and types {found}, unlike the rest")
     format = first[0].format
@@ -96,4 +96,4 @@ def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
     def read(part: slice) -> Tensor:
         return torch.stack([join([entry.read(slice(None)) for entry in parts]) for parts in experts[part]])
 
-    return Entry((len(experts), sum(p.shape[0] for p in first), first[0].shape[1]), read, format, first[0].dtype)
+    return Entry((len(experts), sum(p.shape[0] for p in first), *first[0].shape[1:]), read, format, first[0].dtype)

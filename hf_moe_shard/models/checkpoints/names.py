@@ -26,7 +26,7 @@ _Sources = dict[str, dict[str, Entry]]
 
 def rename(model: Any, entries: dict[str, Entry]) -> dict[str, Entry]:
     """Also notes on the model which rules applied, so that saving can undo them."""
-    rules = get_model_conversion_mapping(model)
+    rules = get_model_conversion_mapping(model) + model.own_conversions()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -70,7 +70,7 @@ def _stacked(target: str, rule: WeightConverter, sources: _Sources) -> dict[str,
 
 
 def _expert_number(key: str) -> int:
-    return int(re.findall(r"\.(\d+)\.", key)[-1])
+    return int(re.findall(r"[._](\d+)\.", key)[-1])
 
 
 def _converted(model: Any, target: str, rule: WeightConverter, sources: _Sources) -> dict[str, Entry]:

@@ -43,7 +43,8 @@ def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str,
             # Halves that were mapped from a GGUF file have a dimension more.
             if stored.dtype != torch.uint8 or stored.shape not in (size, (size[0], 2, size[-1] // 2)):
                 raise CheckpointError(
-                    f"load: {name} is {stored.dtype} {stored.shape}, but {json.dumps(group['format'])} needs uint8 {size}"
+                    f"load: {name} is {stored.dtype} {stored.shape}, "
+                    f"but {json.dumps(group['format'])} needs uint8 {size}"
                 )
             entries[name] = entry
     return entries

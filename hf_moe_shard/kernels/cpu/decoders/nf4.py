@@ -29,7 +29,7 @@ def _read(parameters: int, expert: int) -> tuple[int, int, tuple[int, int, int, 
     """The width, the block size's logarithm, and what `_scale` needs."""
     levels, scales, groups = v.int64_at(parameters + 24), v.int64_at(parameters + 32), v.int64_at(parameters + 40)
     offset = v.float_at(expert + v.int64_at(parameters + 48)) if levels else np.float32(0)
-    return v.int64_at(parameters), v.int64_at(parameters + 8), (levels, expert + scales, expert + groups, offset)
+    return v.int64_at(parameters), v.int64_at(parameters + 8), (levels, expert + scales, expert + groups, offset)  # type: ignore[return-value]
 
 
 @inline

@@ -135,4 +135,5 @@ class _Reader:
         name, (rank,) = self.string(), self.numbers("I")
         if not 1 <= rank <= 4:
             raise ValueError(f"{name!r:.80} has {rank} dimensions")
-        return name, self.numbers(f"{rank}Q")[::-1], *self.numbers("IQ")
+        shape, (kind, offset) = self.numbers(f"{rank}Q")[::-1], self.numbers("IQ")
+        return name, tuple(shape), kind, offset

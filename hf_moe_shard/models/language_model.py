@@ -1,4 +1,4 @@
-"""The causal language model: the family's own forward, with our loss."""
+"""A model that predicts tokens: the family's own forward, with our loss."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,30 +12,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from .documents import starts_of
 from .loss import Head, Objective, Tap, fit_transform
 from .model import MoeShardModel
 
 
+class LazyLogits:
+    """Logits that the loss skipped are computed when first asked for."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "logits" and vars(self).get("logits") is None and vars(self).get("make_logits"):
+            vars(self)["logits"] = vars(self)["make_logits"]()
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.logits if key == "logits" else super().__getitem__(key)  # type: ignore[misc]
+
+
 @dataclass
-class CausalLMOutput(MoeCausalLMOutputWithPast):
+class CausalLMOutput(LazyLogits, MoeCausalLMOutputWithPast):
     loss_sum: Tensor | None = None
     """The cross-entropy summed over labelled tokens, with no auxiliary loss."""
     num_tokens: Tensor | None = None
     """How many tokens that sum is over."""
     make_logits: Callable[[], Tensor] | None = None
 
-    def __getattribute__(self, name: str) -> Any:
-        """Logits that the loss skipped are computed when first asked for."""
-        if name == "logits" and vars(self).get("logits") is None and vars(self).get("make_logits"):
-            vars(self)["logits"] = self.make_logits()  # type: ignore[misc]
-        return super().__getattribute__(name)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.logits if key == "logits" else super().__getitem__(key)
-
-
-class CausalLM(MoeShardModel):
+class LanguageModel(MoeShardModel):
     trains_new_head = False
+    output_class: Any
 
     @classmethod
     def derived_attributes(cls, stock: Any) -> dict[str, Any]:
@@ -43,7 +48,7 @@ class CausalLM(MoeShardModel):
 
         # Trainer and generate read the family's own signature to learn what it takes.
         @wraps(stock.forward)
-        def forward(self: CausalLM, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: LanguageModel, *args: Any, **kwargs: Any) -> Any:
             return self._forward(**dict(zip(positions, args, strict=False)), **kwargs)
 
         return super().derived_attributes(stock) | {"forward": forward}
@@ -52,9 +57,17 @@ class CausalLM(MoeShardModel):
         # A rank that has finished still serves the others' tokens.
         return super().generate(*args, **kwargs | ({"synced_gpus": True} if self.sharding else {}))
 
+    def targets_for(self, labels: Tensor, ignore_index: int, inputs: dict[str, Any]) -> Tensor:
+        """The token that each position should predict. May complete `inputs`."""
+        raise NotImplementedError
+
+    def auxiliary_loss(self, outputs: dict[str, Any], inputs: dict[str, Any], targets: Tensor) -> Tensor | None:
+        """The routers' weighted losses. May correct `outputs`."""
+        raise NotImplementedError
+
     def _forward(
         self,
-        labels: Tensor | None = None,
+        labels: Any = None,
         shift_labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         ignore_index: int = -100,
@@ -73,40 +86,36 @@ class CausalLM(MoeShardModel):
 
         return_dict = inputs.pop("return_dict", None)
         as_tuple = not (self.config.return_dict if return_dict is None else return_dict)
-        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels  # type: ignore[index]
-        targets = self._checked_targets(targets, ignore_index)
-        head = self.get_output_embeddings()
+        targets = self.targets_for(labels, ignore_index, inputs) if shift_labels is None else shift_labels
+        targets, head, tap = self._checked_targets(targets, ignore_index), self.get_output_embeddings(), Tap()
         skip = (self.training if skip_logits is None else skip_logits) and not as_tuple
-        tap = Tap()
         with _task(head, tap if skip and getattr(head, "can_chunk", False) else None):
             outputs = stock_forward(self, return_dict=True, **inputs)
 
-        result = CausalLMOutput(**{field.name: outputs.get(field.name) for field in fields(MoeCausalLMOutputWithPast)})
+        result = {field.name: outputs.get(field.name) for field in fields(self.output_class)}
         if tap.hidden is None:
             logits = outputs.logits.float().flatten(0, -2)
             flat = targets.flatten().to(logits.device)
             loss_sum = F.cross_entropy(logits, flat, reduction="sum", label_smoothing=label_smoothing)
-            extra = {"logits": outputs.logits}
         else:
-            loss_sum, extra = self._chunked(head, tap.hidden, outputs.logits, targets, label_smoothing)
+            loss_sum, later = self._chunked(head, tap.hidden, outputs.logits, targets, label_smoothing)
+            result |= {"logits": None, "make_logits": later}
 
         count = (targets >= 0).sum().to(loss_sum.device)
         total = count if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(count.device)
         total = torch.where(total > 0, total, 1)
-        loss = loss_sum / total
-        if isinstance(result.aux_loss, Tensor):
+        result["loss"] = loss_sum / total
+        if (auxiliary := self.auxiliary_loss(result, inputs, targets)) is not None:
             # Weighted by this batch's share of the step's tokens, it is the same for any accumulation or world size.
-            loss = loss + self._aux_loss_weight * result.aux_loss.to(loss.device) * (count / total)
-        result = CausalLMOutput(**{**result, "loss": loss, **extra})
+            result["loss"] = result["loss"] + auxiliary.to(count.device) * (count / total)
         if as_tuple:
-            return result.to_tuple()
-        result.loss_sum, result.num_tokens = loss_sum, count
-        return result
+            return self.output_class(**result).to_tuple()
+        return self.output_class(**result | {"loss_sum": loss_sum, "num_tokens": count})
 
     @torch.compiler.disable
     def _chunked(
         self, head: nn.Module, hidden: Tensor, probed: Tensor, targets: Tensor, smoothing: float
-    ) -> tuple[Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, Callable[[], Tensor] | None]:
         transform = fit_transform(probed)
         if transform is None:
             raise NotImplementedError(
@@ -117,8 +126,8 @@ class CausalLM(MoeShardModel):
         with _task(head, Objective(targets, transform, smoothing)):
             loss_sum = head(hidden)
         # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
-        later = None if self.sharding or getattr(self, "_is_replica", False) else lambda: transform(head(hidden))
-        return loss_sum, {"logits": None, "make_logits": later}
+        alone = not (self.sharding or getattr(self, "_is_replica", False))
+        return loss_sum, (lambda: transform(head(hidden))) if alone else None
 
     def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:
         ignored = targets == ignore_index
@@ -131,9 +140,32 @@ class CausalLM(MoeShardModel):
             raise ValueError(message)
         return targets.long().masked_fill(ignored, -100)
 
-    @property
-    def _aux_loss_weight(self) -> float:
-        return vars(self).get("router_aux_loss_coef", getattr(self.config.get_text_config(), "router_aux_loss_coef", 0))
+
+class CausalLM(LanguageModel):
+    output_class = CausalLMOutput
+
+    def targets_for(self, labels: Tensor, ignore_index: int, inputs: dict[str, Any]) -> Tensor:
+        if not labels.numel():
+            # Stock layers cannot run on nothing, and this rank must still join every collective.
+            for name in (
+                "attention_mask",
+                "position_ids",
+                "inputs_embeds",
+                "seq_idx",
+                "cu_seq_lens_q",
+                "cu_seq_lens_k",
+            ):
+                inputs.pop(name, None)
+            inputs["input_ids"] = labels.new_zeros((1, 1), dtype=torch.long)
+            return torch.full_like(inputs["input_ids"], ignore_index)
+        if (starts := starts_of(inputs)) is not None:
+            labels = labels.masked_fill(starts.to(labels.device), ignore_index)
+        return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+
+    def auxiliary_loss(self, outputs: dict[str, Any], inputs: dict[str, Any], targets: Tensor) -> Tensor | None:
+        usual = getattr(self.config.get_text_config(), "router_aux_loss_coef", 0)
+        loss = outputs["aux_loss"]
+        return vars(self).get("router_aux_loss_coef", usual) * loss if isinstance(loss, Tensor) else None
 
 
 @contextmanager

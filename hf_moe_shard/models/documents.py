@@ -1,0 +1,71 @@
+"""Packed batches: several documents in one row, each of whose position ids start again."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import NAME, documents_mask
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def starts_of(inputs: dict[str, Any]) -> Tensor | None:
+    """`[batch, length]`, True where a visible token's position does not follow that of the visible token before it."""
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if (
+        positions is None
+        or positions.dim() != 2
+        or not (mask is None or getattr(mask, "shape", ())[1:] == positions.shape[1:])
+    ):
+        return None
+    starts = F.pad(positions[:, 1:] <= positions[:, :-1], (1, 0))
+    return starts if mask is None else starts & (mask != 0) & (F.pad(mask[:, :-1], (1, 0)) != 0)
+
+
+def packing_obstacle(model: nn.Module, config: Any) -> str | None:
+    """What would carry one document into the next, if anything."""
+    if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"its {min(kinds)} layers"
+    for name, module in model.named_modules():
+        if (isinstance(module, nn.Conv1d) or "indexer" in name) and "audio" not in name:
+            return name
+    return "its position ids" if "mrope_section" in str(getattr(config, "rope_parameters", "")) else None
+
+
+def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+    """A hook on the backbone. Stock isolates documents only when it is given neither a mask nor a cache."""
+    if args:
+        kwargs = dict(zip(inspect.signature(backbone.forward).parameters, args, strict=False)) | kwargs
+    positions, cache = kwargs.get("position_ids"), kwargs.get("cache", kwargs.get("past_key_values"))
+    if positions is None or positions.shape[-1] < 2:
+        return None
+    starts, mask, config = starts_of(kwargs), kwargs.get("attention_mask"), backbone.config.get_text_config()
+    if starts is None or not starts.any():
+        return None
+    if obstacle := packing_obstacle(backbone, config):
+        raise ValueError(
+            f"layer: {config.model_type} cannot keep packed documents apart, "
+            f"because of {obstacle}: pad the batch instead"
+        )
+    if cache is not None:
+        raise ValueError("layer: a packed batch cannot fill or continue a cache")
+    if mask is not None:
+        # Without the mask, each run of padding must be a document of its own.
+        edges = (mask[:, 1:] != 0) & (mask[:, :-1] == 0)
+        if (edges & (positions[:, 1:] == positions[:, :-1] + 1)).any():
+            raise ValueError("layer: a packed batch may have padding only between documents")
+        starts = starts | F.pad(edges, (1, 0))
+    tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
+    starts = starts.expand(len(tokens), -1).clone()
+    starts[:, 0] = True
+    lengths = [
+        torch.diff(row.nonzero()[:, 0], append=torch.tensor([len(row)], device="cpu")).tolist() for row in starts.cpu()
+    ]
+    window = min(
+        getattr(config, name, None) or positions.shape[1] for name in ("sliding_window", "attention_chunk_size")
+    )
+    ours = config._attn_implementation == NAME and max(map(max, lengths)) <= window
+    return (), kwargs | {"use_cache": False, "attention_mask": documents_mask(lengths, starts.device) if ours else None}

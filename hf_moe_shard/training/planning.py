@@ -1,0 +1,193 @@
+"""What a run will need, from the model's config alone."""
+
+import copy
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from ..experts import Experts
+from ..formats import NF4
+from ..models.config import locate_gguf
+from ..models.loading import stored_matrices
+from ..models.loss import CHUNK_LOGITS
+from ..models.structure import attention_linears, body_linears, experts_of, layers_of
+
+RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
+"""The libraries and compiled kernels, or the CUDA context and workspaces."""
+SLACK = 1.15
+"""What an allocator holds beyond the activations that are live."""
+
+_BYTES_PER_VALUE = {
+    "awq": 0.53,
+    "gptq": 0.53,
+    "compressed-tensors": 0.53,
+    "bitsandbytes": 0.5625,
+    "mxfp4": 17 / 32,
+    "fp8": 1.032,
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    tokens: int = 2048
+    """In one rank's batch."""
+    ranks: int = 1
+    expert_parallel_size: int = 1
+    sharded: bool = False
+    expert_format: str = "auto"
+    dense_format: str = "auto"
+    nf4_double_quant: bool = False
+    rank: int = 16
+    expert_rank: int = 16
+    full_finetune: bool = False
+    checkpointing: bool = True
+    device: str = "cuda"
+
+
+class Estimate(NamedTuple):
+    memory: dict[str, float]
+    """Bytes on each rank."""
+    traffic: dict[str, float]
+    """Bytes that each rank sends for one batch."""
+
+    @property
+    def peak(self) -> float:
+        return sum(self.memory.values())
+
+
+class Planner:
+    def __init__(self, config: Any, dtype: torch.dtype | None = None) -> None:
+        with torch.device("meta"):
+            self.model = model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        self.text = config.get_text_config()
+        self.item = (dtype or config.dtype or (torch.bfloat16 if config.gguf_file else torch.float32)).itemsize
+        self.experts, self.layers = list(experts_of(model).values()), len(layers_of(model))
+        if not self.experts:
+            raise ValueError("This config describes a dense model, with no layer of routed experts")
+        self.shapes = [
+            module.layouts[name][1] for _, module, name in stored_matrices(model) if isinstance(module, Experts)
+        ]
+        self.attention = [model.get_submodule(name).weight.shape for name in attention_linears(model)]
+        experts = sum(map(math.prod, self.shapes))
+        dense = sum(model.get_submodule(name).weight.numel() for name in body_linears(model))
+        self.values = {"experts": experts, "dense": dense, "rest": model.num_parameters() - experts - dense}
+        self.stored = dict.fromkeys(self.values, float(self.item)) | self._packed_rates(config)
+
+    def _packed_rates(self, config: Any) -> dict[str, float]:
+        if config.gguf_file:
+            size = sum(
+                map(
+                    os.path.getsize,
+                    locate_gguf(config.name_or_path, config.gguf_file, {"revision": config.base_revision}),
+                )
+            )
+            return dict.fromkeys(self.values, size / sum(self.values.values()))
+        stored = getattr(config, "quantization_config", None) or {}
+        method = "fp8" if stored.get("format") == "float-quantized" else stored.get("quant_method")
+        if "weights" in stored:
+            names = [name for group in stored["weights"] for name in group["names"]]
+            parts = {"dense" if name.endswith(".weight") else "experts" for name in names}
+            return dict.fromkeys(parts, _BYTES_PER_VALUE["bitsandbytes"])
+        parts = ["experts"] if method == "mxfp4" else ["experts", "dense"]  # type: ignore[assignment]
+        return dict.fromkeys(parts, _BYTES_PER_VALUE[method]) if method in _BYTES_PER_VALUE else {}
+
+    @property
+    def is_packed(self) -> bool:
+        return self.stored["experts"] < self.item
+
+    def estimate(self, s: Setting) -> Estimate:
+        nf4 = (
+            NF4(double_quant=s.nf4_double_quant).expert_bytes(self.shapes[0]._replace(inputs=4096))
+            / self.shapes[0].outputs
+            / 4096
+        )
+        choices = {"experts": s.expert_format, "dense": s.dense_format, "rest": "auto"}
+        size = {
+            part: n * {"nf4": nf4, "float": self.item, "auto": self.stored[part]}[choices[part]]
+            for part, n in self.values.items()
+        }
+        shards, replicas = s.ranks if s.sharded else 1, s.ranks // s.expert_parallel_size
+        own_experts, others = size["experts"] / s.expert_parallel_size, size["dense"] + size["rest"]
+        trained_experts = s.expert_rank * sum(e * (n + k) for e, n, k in self.shapes)
+        trained_others = s.rank * sum(map(sum, self.attention))
+        if s.full_finetune:
+            trained_experts, trained_others = self.values["experts"], self.values["dense"] + self.values["rest"]
+        trained, state = (
+            (trained_experts + trained_others) / shards,
+            self.item if s.full_finetune and not s.sharded else 4,
+        )
+        gathered = (
+            2 * (own_experts + size["dense"]) / self.layers + size["rest"] + 12 * trained * replicas / self.layers
+        )
+        memory = {
+            "weights": sum(size.values()) / shards + (gathered if s.sharded else 0),
+            "adapters": 0 if s.full_finetune else 4 * trained,
+            # A gradient and Adam's two moments; ZeRO-3 adds a master copy and a second gradient buffer.
+            "optimizer": state * trained * (5 if s.sharded else 3),
+            "activations": SLACK * self._activations(s),
+            "runtime": RUNTIME_BYTES[s.device],
+        }
+        passes = 3 if s.checkpointing else 2
+        elsewhere, among_replicas = 1 - 1 / s.ranks, 1 - 1 / replicas
+        reduced = 4 * (trained_others * elsewhere + trained_experts / s.expert_parallel_size * among_replicas)
+        traffic = {
+            "token exchange": 2
+            * passes
+            * s.tokens
+            * len(self.experts)
+            * self._trips(s)
+            * self.shapes[0].inputs
+            * self.item,
+            "weight gathers": 2 * (others * elsewhere + own_experts * among_replicas) if s.sharded else 0,
+            "gradients": reduced if s.sharded else 2 * reduced,
+        }
+        return Estimate(memory, traffic)
+
+    def _chosen(self) -> int:
+        names = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
+        return next((value for name in names if isinstance(value := getattr(self.text, name, None), int)), 2)
+
+    def _trips(self, s: Setting) -> float:
+        """How many other ranks a token visits, if experts are chosen evenly."""
+        count, chosen = self.shapes[0].experts, self._chosen()
+        missed = math.comb(count - count // s.expert_parallel_size, chosen) / math.comb(count, chosen)
+        return (s.expert_parallel_size - 1) * (1 - missed)
+
+    def _activations(self, s: Setting) -> float:
+        (first, down), chosen, hidden = self.shapes[:2], self._chosen(), self.text.hidden_size
+        attention = sum(outputs for outputs, _ in self.attention) / self.layers - hidden
+        queries = self.attention[0][0] if self.attention else 0
+        normed = attention if any("q_norm" in name for name, _ in self.model.named_modules()) else 0
+        shared = (self.values["dense"] - sum(map(math.prod, self.attention))) / self.layers / hidden
+        # Kept for backward: each norm's input and output, attention's inputs and output, and the experts'.
+        kept = self.item * (4 * hidden + attention + normed + queries + shared + chosen * (first.outputs + down.inputs))
+        kept += 4 * (4 * s.rank + 2 * chosen * s.expert_rank + 8 * chosen + 2 * first.experts)
+        kept += self.item * hidden * self._trips(s)
+        passing = self.item * chosen * (2 * hidden + first.outputs)
+        held = self.item * hidden * self.layers + kept if s.checkpointing else kept * self.layers
+        logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item
+        return s.tokens * (held + passing) + logits
+
+    def recommend(self, wanted: Setting, limit: float) -> Setting | None:
+        """The most exact format that fits, at the fullest rank, in the layout that sends least."""
+        formats: list[dict[str, Any]] = [{}]
+        if not self.is_packed and wanted.expert_format == "auto" and not wanted.full_finetune:
+            formats += [
+                {"expert_format": "nf4"},
+                {"expert_format": "nf4", "dense_format": "nf4", "nf4_double_quant": True},
+            ]
+        sizes = [n for n in range(2, min(wanted.ranks, self.shapes[0].experts) + 1) if wanted.ranks % n == 0]
+        layouts = [
+            replace(wanted, sharded=False),
+            *(replace(wanted, sharded=True, expert_parallel_size=n) for n in sizes),
+        ]
+        lower = [formats[-1] | {"expert_rank": rank} for rank in (8, 4, 2) if rank < wanted.expert_rank]
+        for change in formats + lower:
+            fitting = [s for layout in layouts if self.estimate(s := replace(layout, **change)).peak <= limit]
+            if fitting:
+                return min(fitting, key=lambda s: sum(self.estimate(s).traffic.values()))
+        return None
