@@ -1,6 +1,6 @@
 """Time `Session` beside llama.cpp on the same GGUF files and threads.
 
-    python benchmarks/decode.py --llama-bench PATH/llama-bench model.gguf [more.gguf ...]
+    python -m benchmarks.decode --llama-bench PATH/llama-bench model.gguf [more.gguf ...]
 
 Build llama.cpp for this machine. It is run with flash attention on and off, and its better figure is taken each time.
 Both sides are given random tokens, as llama-bench draws them.

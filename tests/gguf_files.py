@@ -5,7 +5,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from tests.families import tiny_tokenizer
 from tests.packers import write_pair
 from tests.weights import ggml_blocks
 
@@ -48,7 +50,14 @@ def _describe(writer, config, leave_out):
         "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
         "logit_scale": getattr(config, "logits_scaling", None),
         "attention_scale": getattr(config, "attention_multiplier", None),
-        "tokenizer_model": "none",
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "default",
+        "token_list": ["<pad>", "<s>", "</s>", "ab", *map(bytes_to_unicode().get, range(config.vocab_size - 4))],
+        "token_types": [3] * 3 + [1] * (config.vocab_size - 3),
+        "token_merges": ["a b"],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "chat_template": tiny_tokenizer().chat_template,
         "vocab_size": config.vocab_size,
     }
     for key, value in facts.items():

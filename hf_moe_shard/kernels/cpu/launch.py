@@ -1,7 +1,9 @@
 """Running a compiled function on torch's threads."""
 
+import logging
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numba
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.extending import intrinsic
 
 from . import vectors as v
@@ -34,9 +36,25 @@ def kernel(function: Callable) -> Callable[..., None]:
 
     def run(*arguments: Any, row_width: int = 0) -> None:
         threads, stride = _caller.follow_torch(), SCRATCH_BYTES + 64 * (row_width // 4 + 1)
-        compiled(threads, _caller.scratch(64 + threads * stride), stride, arguments)
+        with nullcontext() if compiled.overloads else event.install_listener("numba:compile", _notice):
+            compiled(threads, _caller.scratch(64 + threads * stride), stride, arguments)
 
     return run
+
+
+class _CompileNotice(event.Listener):
+    shown = False
+
+    def on_start(self, _: Any) -> None:
+        if not self.shown:
+            self.shown = True
+            logging.getLogger(__name__).info("Compiling CPU kernels. It takes up to a minute, and they are cached.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_notice = _CompileNotice()
 
 
 @inline

@@ -1,0 +1,34 @@
+"""Sort support requests among three desks, with a pooled head that is saved in the adapter."""
+
+import sys
+
+from demo import DESKS, HELD_OUT, REPO, TRAINING
+from peft import get_peft_model
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments, set_seed
+
+from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, MoeTrainer, load_adapter
+
+set_seed(0)
+repo = sys.argv[1] if len(sys.argv) > 1 else REPO
+tokenizer = AutoTokenizer.from_pretrained(repo)
+
+
+def load_base():
+    config = MoeShardConfig.from_pretrained(repo, expert_format="nf4", pooling="mean", num_labels=len(DESKS))
+    return AutoModelForSequenceClassification.from_pretrained(repo, config=config)
+
+
+def encode(tickets):
+    return [dict(tokenizer(text), label=[desk in form for desk in DESKS].index(True)) for text, form in tickets]
+
+
+model = get_peft_model(load_base(), ExpertLoraConfig(r=8, lora_alpha=16, task_type="SEQ_CLS"))
+args = TrainingArguments("classifier", per_device_train_batch_size=8, learning_rate=3e-4, num_train_epochs=1)
+MoeTrainer(model, args, train_dataset=encode(TRAINING), processing_class=tokenizer).train()
+model.save_pretrained("classifier")
+
+inputs = tokenizer([text for text, _ in HELD_OUT], padding=True, return_tensors="pt")
+trained = model.eval()(**inputs.to(model.device)).logits.argmax(-1).tolist()
+reloaded = load_adapter(load_base().to(model.device), "classifier")(**inputs).logits.argmax(-1).tolist()
+right = sum(guess == row["label"] for guess, row in zip(reloaded, encode(HELD_OUT), strict=True))
+print(f"{right} of {len(HELD_OUT)} held-out requests right; the reloaded adapter agrees: {trained == reloaded}")

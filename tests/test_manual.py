@@ -1,0 +1,76 @@
+"""The manual's snippets and the examples, with a tiny model in Granite's place."""
+
+import json
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hf_moe_shard.cli import main
+from tests.families import adapt, load
+from tests.gguf_files import wide, write_gguf
+
+ROOT = Path(__file__).parents[1]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SNIPPET = re.compile(r"(?<!needs a GPU -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = ["README", *(f"docs/{name}" for name in ("fine-tuning", "several-gpus", "formats", "adapters", "decoding"))]
+
+
+@pytest.fixture
+def tiny(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return checkpoint("granitemoe")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_snippets(page, tiny, checkpoint):
+    Path("train.jsonl").write_text("\n".join(json.dumps({"text": f"Example {n}"}) for n in range(16)))
+    adapt(load(tiny, expert_format="nf4")).save_pretrained("trained")
+    write_gguf(checkpoint(**wide("qwen3_moe")), Path())
+    snippets, names = SNIPPET.findall((ROOT / f"{page}.md").read_text().replace(GRANITE, tiny)), {}
+    assert snippets
+    for language, code in snippets:
+        if language == "python":
+            exec(code, names)
+            continue
+        for program, *words in (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()):
+            if program == "hf-moe-shard":
+                main(words)
+            elif program != "make":
+                assert program == "torchrun"
+                subprocess.run([sys.executable, "-m", "torch.distributed.run", *words], check=True)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.fixture
+def example(tiny, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["example", tiny])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return lambda name: runpy.run_path(str(ROOT / f"examples/{name}.py"))
+
+
+def test_packed_documents(example):
+    names = example("packed_documents")
+    assert names["after"] < names["before"]
+
+
+def test_classification(example):
+    names = example("classification")
+    assert names["trained"] == names["reloaded"]
+
+
+def test_switch_learns_to_reverse(example):
+    assert example("encoder_decoder")["right"] >= 90
+
+
+def test_candidates(example):
+    assert example("candidates")["top"].log_probs.diff().max() <= 0
