@@ -77,12 +77,15 @@ def describe_adapter(layer: Any, adapter: str) -> dict[str, Any]:
 
 def describe(model: PeftModel, adapter: str) -> Contract:
     base = model.get_base_model()
+    pooling = getattr(base.config, "pooling", None)
     return {
         "version": VERSION,
         "base_id": base.base_id,
         "base_revision": base.config.base_revision,
         "gguf_file": base.config.gguf_file and os.path.basename(base.config.gguf_file),
-        "pooling": getattr(base.config, "pooling", None),
+        "pooling": pooling,
+        "labels": pooling and [name for _, name in sorted(base.config.id2label.items())],
+        "problem_type": pooling and base.config.problem_type,
         "backends": sorted(
             {backend_for(device).name for device in {p.device for p in base.parameters()} if device.type != "meta"}
         ),

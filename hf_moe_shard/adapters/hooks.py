@@ -8,12 +8,11 @@ from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel, PeftType
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..models import MoeShardModel
+from ..models.config import HUB_ARGUMENTS
 from .hub import push_adapters
 from .loading import load_adapter
 from .saving import save_adapters
 from .tuner import ExpertLoraModel, LoraDispatch
-
-_HUB_OPTIONS = ("revision", "token", "subfolder", "cache_dir", "local_files_only", "force_download")
 
 
 def has_our_adapters(model: Any) -> bool:
@@ -34,7 +33,7 @@ def _redirect(name: str, ours: Callable) -> None:
 def _load(model: Any, model_id: str, adapter_name: str = "default", is_trainable: bool = False, **kwargs: Any) -> Any:
     if unsupported := [name for name in ("config", "key_mapping", "ignore_mismatched_sizes") if kwargs.get(name)]:
         raise ValueError(f"{unsupported[0]}= is not supported on this model; call hf_moe_shard.load_adapter")
-    options = {name: kwargs[name] for name in (*_HUB_OPTIONS, "base_id", "allow_changed") if kwargs.get(name)}
+    options = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "base_id", "allow_changed") if kwargs.get(name)}
     return load_adapter(model, model_id, adapter_name=adapter_name, is_trainable=is_trainable, **options)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ..experts import Experts, Lora
 from ..parallel import local_shape
 
+SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
+
 
 class ExpertFactor(nn.Module):
     """A or B for each expert that this rank owns: `[E, r, K]` or `[E, N, r]`."""
@@ -47,10 +49,15 @@ def factors(layer: lora.LoraLayer, name: str) -> Lora:
     return Lora(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], rate)
 
 
+def is_plain(layer: Any) -> bool:
+    """Whether `factors` is all that the layer adds."""
+    return isinstance(layer, Linear | ParamWrapper) and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
 def _refuse_packed_merge(layer: Any, attribute: str) -> None:
     base = layer.get_base_layer()
     if local_shape(getattr(base, attribute)) != getattr(base, attribute).shape or getattr(base, "exchange", None):
-        raise ValueError("A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge")
+        raise ValueError(SHARDED_MERGE)
     if hasattr(base, "layouts") and base.is_packed(attribute):
         raise ValueError("An adapter cannot be merged into packed weights in place; use merge_and_unload()")
 
@@ -58,12 +65,10 @@ def _refuse_packed_merge(layer: Any, attribute: str) -> None:
 class Linear(lora.Linear):
     @property
     def can_chunk(self) -> bool:
-        return (
-            getattr(self.base_layer, "can_chunk", False) and not self.lora_variant and not any(self.lora_bias.values())
-        )
+        return getattr(self.base_layer, "can_chunk", False) and is_plain(self)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or self.lora_variant or any(self.lora_bias.values()):
+        if args or kwargs or not is_plain(self):
             return super().forward(x, *args, **kwargs)
         return self.base_layer(x, active_factors(self))
 

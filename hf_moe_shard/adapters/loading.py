@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..experts.derived import derive
 from ..models import MoeShardModel
+from ..models.config import cached_repo
 from ..parallel import Whole
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
@@ -73,9 +74,18 @@ def load_adapter(
     _assign(model, tensors)
     if base_id:
         base.config.base_id = base_id
+    if labels := terms.get("labels"):
+        _name_labels(base.config, labels, terms.get("problem_type"))
     if not is_trainable:
         model.eval()
     return model
+
+
+def _name_labels(config: Any, labels: list[str], problem_type: str | None) -> None:
+    """What the caller has set stays."""
+    config.problem_type = config.problem_type or problem_type
+    if list(config.id2label.values()) == [f"LABEL_{index}" for index in range(len(labels))]:
+        config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
 
 
 def _config_for(saved: SavedAdapter, is_trainable: bool) -> LoraConfig:
@@ -140,8 +150,8 @@ def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
 def _stated_base(stated: str, ours: str) -> str:
     """PEFT records whatever was passed to `from_pretrained`, which may be a path on another machine."""
     parts = stated.replace("\\", "/").rstrip("/").split("/")
-    if len(parts) > 2 and parts[-2] == "snapshots":
-        return "/".join(parts[-3].split("--")[1:])
+    if repo := cached_repo(parts):
+        return repo
     is_path = len(parts) != 2 or parts[0] in ("", ".", "..") or os.path.isdir(stated)
     same_name = parts[-1] == ours.rpartition("/")[2] and (is_path or "/" not in ours)
     return ours if same_name else parts[-1] if is_path else stated

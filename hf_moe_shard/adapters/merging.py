@@ -31,7 +31,7 @@ class Merger:
 
     def __init__(self, tuner: Any, adapter_names: list[str] | None = None) -> None:
         if tuner.model.sharding:
-            raise ValueError("A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge")
+            raise ValueError(layers.SHARDED_MERGE)
         self.names = adapter_names or tuner.active_adapters
         if unknown := set(self.names) - set(tuner.peft_config):
             raise ValueError(f"There is no adapter named {sorted(unknown)}")
@@ -60,11 +60,7 @@ class Merger:
             others = []
             for layer in self.layers.get(module, ()):
                 names = [name for name in self.names if name not in layer.merged_adapters]
-                if (
-                    isinstance(layer, layers.Linear | layers.ParamWrapper)
-                    and not layer.lora_variant
-                    and not any(layer.lora_bias.values())
-                ):
+                if layers.is_plain(layer):
                     pairs = [layers.factors(layer, name) for name in names if name in layer.lora_A]
                     factors[getattr(layer, "parameter_name", "weight")] += pairs
                 else:
@@ -95,8 +91,10 @@ class Merger:
         return out
 
     def finish(self) -> Any:
-        """Leave the model describing itself as a float one."""
+        """Leave the model describing itself as a float one, and as another base than before."""
         model = self.model
+        model.config.base_id, model.config.base_revision = f"{model.base_id}-merged", None
+        model.name_or_path = model.config.name_or_path = ""
         if getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)
             vars(model.config).pop("_is_quantized", None)

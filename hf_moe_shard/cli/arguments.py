@@ -25,6 +25,9 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if (getattr(options, "model", None) or "").lower().endswith(".gguf"):
         options.model, options.gguf_file = str(Path(options.model).absolute().parent), Path(options.model).name
+    if getattr(options, "full_finetune", False) and options.dtype == "auto":
+        # In 16 bits, most updates would be rounded away.
+        options.dtype = "float32"
     return options.command, options, rest
 
 
@@ -101,7 +104,7 @@ def _gibibytes(text: str) -> float:
 
 def _adapter_size(group: Any) -> None:
     _flag(group, "lora_r", "rank", "rank", type=int, default=16)
-    _flag(group, "expert_r", "the experts' rank, if it differs", type=int)
+    _flag(group, "expert_r", "the experts' rank, if it differs; their alpha changes in proportion", type=int)
     _flag(group, "full_finetune", "train the float weights themselves, with no adapter", type=bool)
 
 

@@ -4,16 +4,14 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import models
-from ..adapters import load_adapter
+from ..adapters import SavedAdapter
 from ..decoding import Reply, Session
 from ..decoding.sampling import Sampler
-from .loading import load_config, load_model, load_tokenizer
+from .loading import attach, load_config, load_model, load_tokenizer
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
@@ -21,13 +19,11 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "se
 def run(options: Namespace) -> None:
     sampling = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
     Sampler(**sampling)
-    config = load_config(options)
-    trained_with = options.adapter and Path(options.adapter, "tokenizer_config.json").exists()
-    tokenizer = models.load_tokenizer(options.adapter) if trained_with else load_tokenizer(options)
+    config, tokenizer = load_config(options), load_tokenizer(options)
     if not tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template; use an instruction-tuned model, or Session in Python")
     model = load_model(options, config, device_map=torch.accelerator.current_accelerator(check_available=True))
-    model = load_adapter(model, options.adapter) if options.adapter else model
+    model = attach(model, options.adapter, SavedAdapter.read(options.adapter)) if options.adapter else model
     session = Session(model, tokenizer, options.context_length)
 
     history = [{"role": "system", "content": options.system}] if options.system else []

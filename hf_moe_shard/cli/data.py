@@ -1,8 +1,9 @@
-"""Training examples from files as people have them. Nothing is dropped, and no text is read as a number or a null."""
+"""Training examples from files as people have them. No row is dropped, and no text is read as a number or a null."""
 
 import csv
 import io
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ MAX_EXAMPLE_CHARACTERS = 1 << 24
 MAX_TITLE_ROWS = 20
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("text",))
-_OPTIONAL = ("tools",)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Rows = Iterable[tuple[str, Any]]
@@ -113,6 +113,7 @@ def _layout(columns: Any) -> tuple[str, ...] | None:
 
 def _checked(rows: Rows, text_field: str) -> Iterator[dict[str, Any]]:
     first = None
+    unused: set[str] = set()
     for where, row in rows:
         pairs = list(row.items()) if isinstance(row, dict) else row
         if not (isinstance(pairs, list) and all(isinstance(pair, tuple) for pair in pairs)):
@@ -130,11 +131,13 @@ def _checked(rows: Rows, text_field: str) -> Iterator[dict[str, Any]]:
         if len(kinds) > 1 or (layout, kinds) != first:
             raise ValueError(f"{where}: plain text, conversations and prompts with completions cannot be mixed")
         if kinds == {True}:
-            example |= {
-                name: row.get(name) and (row[name] if isinstance(row[name], str) else json.dumps(_plain(row[name])))
-                for name in _OPTIONAL
-            }
+            tools, settings = _plain(row.get("tools")), row.get("chat_template_kwargs") or {}
+            example["tools"] = tools and (tools if isinstance(tools, str) else json.dumps(tools))
+            example["chat_template_kwargs"] = _plain(_loads(settings, where) if isinstance(settings, str) else settings)
+        unused |= row.keys() - example.keys() - {""}
         yield example
+    if unused:
+        logging.getLogger(__name__).warning(f"These columns are not used: {', '.join(sorted(unused))}")
 
 
 def _field(value: Any, where: str, is_conversation: bool) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers.utils import cached_file
 
 from .. import models
 from ..adapters import SavedAdapter, load_adapter
@@ -18,6 +19,10 @@ def load_config(options: Namespace) -> Any:
 
 
 def load_tokenizer(options: Namespace) -> Any:
+    """An adapter's own, if it has one, holds the tokens and the chat template that it was trained with."""
+    adapter = getattr(options, "adapter", None)
+    if adapter and cached_file(adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
+        return models.load_tokenizer(adapter)
     return models.load_tokenizer(options.model, options.gguf_file, revision=options.revision)
 
 
@@ -53,4 +58,15 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
     else:
         with torch.device("meta"):
             base = auto.from_config(config)
-    return load_adapter(base, options.adapter)
+    return attach(base, options.adapter, saved)
+
+
+def attach(base: Any, adapter: str, saved: SavedAdapter) -> Any:
+    """An adapter that was trained with added tokens holds the whole embedding."""
+    embedding = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is embedding)
+    for key, tensor in saved.tensors.items():
+        holds_it = f".{name}." in key and key.endswith(".weight") and "lora_" not in key
+        if holds_it and len(tensor) != embedding.num_embeddings:
+            base.resize_token_embeddings(len(tensor), mean_resizing=False)
+    return load_adapter(base, adapter)

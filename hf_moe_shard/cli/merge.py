@@ -3,21 +3,33 @@
 import logging
 from argparse import Namespace
 from contextlib import suppress
+from typing import Any
 
-from .. import models
 from ..adapters.merging import write_merged
 from ..files import check_new, staged
+from ..models.model import WEIGHT_FILES
 from .loading import load_tokenizer, open_adapted
 
 
 def run(options: Namespace) -> None:
     check_new(options.output, options.overwrite)
-    model = open_adapted(options, needs_weights=True)
-    with staged(options.output, replaces=["model*.safetensors", "model.safetensors.index.json"]) as stage:
+    model, tokenizer = open_adapted(options, needs_weights=True), _tokenizer_if_any(options)
+    if tokenizer and tokenizer.eos_token_id is not None and model.can_generate():
+        # Training may have taught it to end with another token.
+        stops = model.generation_config.eos_token_id
+        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+        if tokenizer.eos_token_id not in stops:
+            model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
+    with staged(options.output, replaces=WEIGHT_FILES) as stage:
         write_merged(model, stage)
-        # The adapter's own tokenizer, if it has one, holds the chat template that it was trained with.
-        for load in (lambda: load_tokenizer(options), lambda: models.load_tokenizer(options.adapter)):
-            with suppress(OSError, ValueError):
-                if len(tokenizer := load()) > len(tokenizer.all_special_tokens):
-                    tokenizer.save_pretrained(stage)
+        if tokenizer:
+            tokenizer.save_pretrained(stage)
     logging.getLogger(__name__).info(f"Wrote {options.output}, in {model.dtype}")
+
+
+def _tokenizer_if_any(options: Namespace) -> Any:
+    """For a folder without one, Transformers raises or makes up an empty one."""
+    with suppress(OSError, ValueError):
+        if len(tokenizer := load_tokenizer(options)) > len(tokenizer.all_special_tokens):
+            return tokenizer
+    return None

@@ -1,6 +1,7 @@
 """`hf-moe-shard train`"""
 
 import logging
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from transformers import HfArgumentParser
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..adapters import ExpertLoraConfig
-from ..models.documents import packing_obstacle
+from ..models.documents import attends_by_document, packing_obstacle
 from ..parallel import is_first_rank
 from ..training import MoeTrainerMixin
 from .loading import load_config, load_model, load_tokenizer
@@ -75,7 +76,8 @@ def run(options: Namespace, *flags: str) -> None:
     model = load_model(options, config, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
         # Each batch becomes one row with no padding. Unlike --packing, that leaves the steps as they were.
-        args.padding_free = packing_obstacle(model, config.get_text_config()) is None
+        text = model.config.get_text_config()
+        args.padding_free = not packing_obstacle(model, text) and attends_by_document(text, args.max_length or math.inf)
     trainer = Trainer(
         model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
     )
@@ -95,6 +97,7 @@ def _typical_length(data: Any, tokenizer: Any, args: Any) -> int:
         [m["content"] for m in value] if isinstance(value, list) else [value or ""]
         for row in sample
         for value in row.values()
+        if not isinstance(value, dict)
     )
     typical = sum(len(tokenizer.encode(text, verbose=False)) for texts in parts for text in texts) // len(sample)
     return min(typical, args.max_length or typical)
@@ -166,6 +169,7 @@ def _lora(options: Namespace) -> ExpertLoraConfig | None:
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         lora_dropout=options.lora_dropout,
         expert_r=options.expert_r,
+        expert_lora_alpha=options.expert_r and alpha * options.expert_r / options.lora_r,
         use_rslora=bool(options.use_rslora),
         target_router=bool(options.target_router),
         target_modules="all-linear" if options.target_modules == ["all-linear"] else options.target_modules,

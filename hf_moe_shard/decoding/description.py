@@ -89,11 +89,7 @@ class Description:
     def _projection(self, module: Any, name: str = "weight", column: int = 0) -> list[int]:
         adapters = []
         while isinstance(module, BaseTunerLayer):
-            if (
-                not isinstance(module, layers.Linear | layers.ParamWrapper)
-                or module.lora_variant
-                or any(module.lora_bias.values())
-            ):
+            if not layers.is_plain(module):
                 raise Unsupported("it applies plain LoRA only")
             adapters += layers.active_factors(module) if getattr(module, "parameter_name", "weight") == name else []
             module = module.base_layer

@@ -223,7 +223,9 @@ def _batches(tokens: list[int], limit: int) -> Iterator[list[int]]:
 def _fingerprint(model: Any) -> tuple:
     parameters = list(model.parameters())
     adapters = [
-        (m.active_adapters, m.disable_adapters, dict(m.scaling)) for m in model.modules() if hasattr(m, "lora_A")
+        (m.active_adapters, m.disable_adapters, m.merged, dict(m.scaling))
+        for m in model.modules()
+        if hasattr(m, "lora_A")
     ]
     # Writing through `.data`, as some optimizers do, leaves the version as it was.
     samples = [p.detach().view(-1)[:: max(1, p.numel() // 61)].sum().float() for p in parameters if p.requires_grad]

@@ -74,7 +74,7 @@ class SequenceClassifier(MoeShardModel):
 
     def _loss(self, logits: Tensor, labels: Tensor, total: Tensor | int | None) -> Tensor:
         usual = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"
-        kind = self.config.problem_type or ("regression" if self.num_labels == 1 else usual)
+        kind = self.config.problem_type = self.config.problem_type or ("regression" if self.num_labels == 1 else usual)
         single = kind == "single_label_classification"
         if labels.numel() != (len(logits) if single else logits.numel()):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -15,6 +16,9 @@ from .checkpoints import gguf
 from .registry import register, text_model_config
 
 HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
+_GGUF_NAME_NOISE = re.compile(
+    r"(^(ggml-)?model)?((^|[-._])(ud-)?([it]?q\d\w*|b?f16|f32|mxfp4\w*))?(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -142,12 +146,17 @@ def load_tokenizer(source: str | os.PathLike, gguf_file: str | None = None, **kw
     return gguf.read_tokenizer(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))
 
 
-def default_base_id(name_or_path: str) -> str:
-    """A Hub id as given, and a local path's last part."""
+def default_base_id(name_or_path: str, gguf_file: str | None = None) -> str:
+    """A Hub id as given, and a local path's last part. For a GGUF file, that is its name without the type."""
     path = Path(name_or_path)
     if not name_or_path or not path.exists():
         return name_or_path
     path = Path(os.path.abspath(path))
-    if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
-        return "/".join(path.parent.parent.name.split("--")[1:])
-    return path.name
+    return cached_repo(path.parts) or _GGUF_NAME_NOISE.sub("", os.path.basename(gguf_file or "")) or path.name
+
+
+def cached_repo(parts: Sequence[str]) -> str | None:
+    """The Hub id, if these are the parts of a snapshot's path in the Hub's cache."""
+    if len(parts) > 2 and parts[-2] == "snapshots" and parts[-3].startswith("models--"):
+        return "/".join(parts[-3].split("--")[1:])
+    return None

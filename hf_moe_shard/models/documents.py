@@ -35,6 +35,12 @@ def packing_obstacle(model: nn.Module, config: Any) -> str | None:
     return "its position ids" if "mrope_section" in str(getattr(config, "rope_parameters", "")) else None
 
 
+def attends_by_document(config: Any, longest: float) -> bool:
+    """Otherwise one mask covers the pack, which costs its whole square."""
+    window = min(getattr(config, name, None) or longest for name in ("sliding_window", "attention_chunk_size"))
+    return config._attn_implementation == NAME and longest <= window
+
+
 def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
     """A hook on the backbone. Stock isolates documents only when it is given neither a mask nor a cache."""
     if args:
@@ -64,8 +70,5 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
     lengths = [
         torch.diff(row.nonzero()[:, 0], append=torch.tensor([len(row)], device="cpu")).tolist() for row in starts.cpu()
     ]
-    window = min(
-        getattr(config, name, None) or positions.shape[1] for name in ("sliding_window", "attention_chunk_size")
-    )
-    ours = config._attn_implementation == NAME and max(map(max, lengths)) <= window
+    ours = attends_by_document(config, max(map(max, lengths)))
     return (), kwargs | {"use_cache": False, "attention_mask": documents_mask(lengths, starts.device) if ours else None}

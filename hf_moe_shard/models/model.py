@@ -33,6 +33,9 @@ _REFUSED = (
 )
 
 
+WEIGHT_FILES = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
+
+
 class MoeShardModel(Mixin, PreTrainedModel):
     trains_new_head = True
     head_options: tuple[str, ...] = ()
@@ -116,7 +119,11 @@ class MoeShardModel(Mixin, PreTrainedModel):
     @property
     def base_id(self) -> str:
         """What an adapter records as its base. Weights that came from no file go by their family."""
-        return self.config.base_id or default_base_id(str(self.name_or_path)) or self.config.model_type
+        config = self.config
+        return config.base_id or default_base_id(str(self.name_or_path), config.gguf_file) or config.model_type
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("Load the base model, and then call hf_moe_shard.load_adapter(model, adapter)")
 
     def plan_loading(self, paths: list[str], stored: dict[str, Any]) -> None:
         if stored.get("quant_method") == gguf.METHOD:
@@ -213,11 +220,10 @@ class MoeShardModel(Mixin, PreTrainedModel):
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
         variant = kwargs.get("variant") or getattr(self, "_hf_peft_config_loaded", False)
-        stale = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
         # With a quantizer present, Transformers ignores the state dict that it is given.
         quantizer = self.__dict__.pop("hf_quantizer", None)
         try:
-            with staged(folder, () if variant else stale) as stage:
+            with staged(folder, () if variant else WEIGHT_FILES) as stage:
                 super().save_pretrained(str(stage), **kwargs)
         finally:
             if quantizer:

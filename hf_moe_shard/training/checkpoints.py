@@ -16,6 +16,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from ..adapters.folder import WEIGHTS_FILE
 from ..files import staged, sync
 from ..models.checkpoints.entries import read_safetensors
+from ..models.model import WEIGHT_FILES
 from ..parallel import Collection, Whole, together
 from . import optimizer_state
 from .engines import Engines, base_of
@@ -47,8 +48,11 @@ class Checkpoints(Engines):
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
-            for path in folder.glob("adapter_*"):
-                shutil.copy(path, aside)
+            # The final weights stay in place too, as this run may have been loaded from them.
+            for pattern in ("adapter_*", "[!_]*/adapter_*", "config.json", *WEIGHT_FILES):
+                for path in folder.glob(pattern):
+                    (copy := aside / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+                    shutil.copy(path, copy)
             logger.warning(f"{folder} held another run, which is now in {aside}")
 
     def _get_output_dir(self, trial: Any) -> str:

@@ -106,6 +106,9 @@ class Engines:
         # Accelerate leaves mixed precision to DeepSpeed, which would narrow the weights to get it.
         if self.engine == "zero3" and (self.args.bf16 or self.args.fp16):
             return torch.autocast(self.args.device.type, torch.bfloat16 if self.args.bf16 else torch.float16)
+        if self.model.dtype == torch.float16 and not (self.args.bf16 or self.args.fp16):
+            # Without loss scaling, a large batch's gradients underflow in fp16.
+            return torch.autocast(self.args.device.type, torch.bfloat16)
         return super().autocast_smart_context_manager(*args, **kwargs)  # type: ignore[misc]
 
     def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:

@@ -1,6 +1,7 @@
 """`MoeTrainer`, and the mixin that gives any `Trainer` subclass the same."""
 
 import os
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -52,14 +53,27 @@ class MoeTrainerMixin(Publishing):
         return plain and isinstance(base_of(self.model), LanguageModel) and self.compute_loss_func is None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self.model is not base_of(self.model):
-            check_frozen(self.model)
+        self._check_what_trains()
         if isinstance(resume_from_checkpoint, os.PathLike):
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
         if not resume_from_checkpoint:
             self.set_aside_earlier_run()
         with self._interrupts.deferred():
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def _check_what_trains(self) -> None:
+        if self.model is not base_of(self.model):
+            check_frozen(self.model)
+        trained = {name: p.element_size() for name, p in self.model.named_parameters() if p.requires_grad}
+        if not trained:
+            raise ValueError("Nothing would train: to go on training an adapter, load it with is_trainable=True")
+        narrow = [name for name, size in trained.items() if size == 2 and ".lora_" not in name]
+        if narrow and self.engine != "zero3":
+            warnings.warn(
+                f"{narrow[0]} and {len(narrow) - 1} more train in 16 bits, which rounds small updates away. "
+                "Load the model with dtype='float32', and pass bf16=True for speed.",
+                stacklevel=3,
+            )
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         mask = None if self.model.config.is_encoder_decoder else inputs.get("attention_mask")

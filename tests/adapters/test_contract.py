@@ -10,6 +10,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeTrainerMixin, load_adapter
 from hf_moe_shard.adapters import AdapterError, SavedAdapter
+from hf_moe_shard.models.config import default_base_id
 from tests.families import EXPERTS, adapt, adapt_stock, load, load_stock, logits_of, tiny_tokenizer
 from tests.runs import arguments
 
@@ -225,3 +226,18 @@ def test_grpo_measures_its_distance_from_the_base(checkpoint, tmp_path):
     trainer.train()
     distances = [entry["kl"] for entry in trainer.state.log_history if "kl" in entry]
     assert distances[0] == pytest.approx(0, abs=1e-6) and distances[-1] > 1e-4
+
+
+def test_default_base_ids(tmp_path):
+    snapshot = tmp_path / "models--team--model/snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    assert default_base_id("team/model") == default_base_id(str(snapshot)) == "team/model"
+    for file in ("Base-7B-Q4_K_M.gguf", "Base-7B.IQ4_XS.gguf", "Base-7B-bf16-00001-of-00002.gguf", "Base-7B.gguf"):
+        assert default_base_id(str(tmp_path), file) == "Base-7B"
+    for file in ("model.gguf", "ggml-model-f16.gguf", "q8_0.gguf"):
+        assert default_base_id(str(tmp_path), file) == tmp_path.name
+
+
+def test_transformers_own_way_to_load_an_adapter_names_ours(checkpoint):
+    with pytest.raises(ValueError, match=r"hf_moe_shard\.load_adapter"):
+        load(checkpoint()).load_adapter("anything")

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from hf_moe_shard import load_adapter
 from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.cli import main
-from tests.families import EXPERTS, FAMILIES, adapt, load, load_stock, logits_of
+from tests.families import EXPERTS, FAMILIES, adapt, load, load_stock, logits_of, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
 from tests.runs import read_weights
 
@@ -129,3 +129,24 @@ def test_what_was_trained_beside_the_lora_is_merged_too(checkpoint, tmp_path, fa
     main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "merged")])
     for merged in (model.merge_and_unload(), load_stock(tmp_path / "merged")):
         torch.testing.assert_close(logits_of(merged), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_on_a_merged_model_is_not_taken_for_one_of_the_original(checkpoint, tmp_path):
+    adapt(adapt(load(checkpoint())).merge_and_unload()).save_pretrained(tmp_path / "second")
+    for flags, message in (([], "pass --model"), (["--model", checkpoint()], "qwen3_moe-merged")):
+        with pytest.raises(SystemExit, match=message):
+            main(["merge", str(tmp_path / "second"), "--output", str(tmp_path / "merged"), *flags])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])
+def test_added_tokens_and_a_new_end_token(checkpoint, tmp_path, family):
+    base, tokenizer = load(checkpoint(family)), tiny_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    base.resize_token_embeddings(len(tokenizer))
+    model = adapt(base)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+    main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "merged")])
+    merged = load_stock(tmp_path / "merged")
+    torch.testing.assert_close(logits_of(merged), logits_of(model), atol=1e-4, rtol=1e-4)
+    assert merged.generation_config.eos_token_id == [2, tokenizer.eos_token_id]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.cli import main
 from tests.families import load_stock
 from tests.ranks import free_port
@@ -89,3 +90,13 @@ def test_two_torchrun_nodes(command, tmp_path):
             node.terminate()
 
     torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(tmp_path / "one"), rtol=0, atol=1e-5)
+
+
+def test_chat_template_settings_reach_the_template_and_unused_columns_are_named(command, tmp_path, caplog):
+    (tmp_path / "template.jinja").write_text("{{ opening }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    row = {"messages": [{"role": "user", "content": "abc"}], "note": "x"}
+    rows = [row, row | {"chat_template_kwargs": {"opening": "12345"}}]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    main([*command, "--max_steps", "1", "--chat_template_path", str(tmp_path / "template.jinja"), "--expert_r", "2"])
+    assert "2 examples, 11 tokens" in caplog.text and "not used: note" in caplog.text
+    assert {target["scale"] for target in SavedAdapter.read(tmp_path / "out").contract["targets"].values()} == {2}

@@ -33,10 +33,13 @@ def test_padded_and_packed_agree_and_the_head_is_saved(checkpoint, tmp_path, poo
     def base():
         return load(checkpoint("granitemoe"), auto=Classifier, expert_format="nf4", pooling=pooling, num_labels=3)
 
+    names = {0: "red", 1: "green", 2: "blue"}
     model, padded, packed = adapt(base()).eval(), pad(examples(4)), DataCollatorWithFlattening()(examples(4))
     logits = [model(**inputs | {"labels": None}).logits for inputs in (padded, packed)]
     torch.testing.assert_close(*logits)
+    model.config.id2label = names
     model.save_pretrained(tmp_path)
+    assert load_adapter(base(), tmp_path).config.id2label == names
     assert torch.equal(load_adapter(base(), tmp_path)(**padded | {"labels": None}).logits, logits[0])
     with pytest.raises(ValueError, match="pooling"):
         load_adapter(

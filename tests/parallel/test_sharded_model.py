@@ -212,7 +212,7 @@ def train_until_a_rank_dies(run):
 def test_the_others_exit_when_a_rank_dies(checkpoint, tmp_path):
     run = Run(checkpoint(), tmp_path, {"expert_parallel_size": 2})
     survivor, dead = on_ranks(2, train_until_a_rank_dies, run, may_fail=True, timeout=60)
-    assert isinstance(survivor, RankError)
+    assert isinstance(survivor, RankError) and "Connection" in str(survivor)
     assert dead is None
 
 

@@ -10,8 +10,8 @@ from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeTrainer, MoeTrainerMixin
-from tests.families import load, load_stock, tiny_tokenizer
-from tests.runs import OnStep, Run, arguments, assert_same_run, examples, read_weights, train
+from tests.families import adapt, load, load_stock, tiny_tokenizer
+from tests.runs import OnStep, Run, arguments, assert_same_run, examples, pad, read_weights, train
 
 NF4 = {"expert_format": "nf4"}
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
@@ -122,3 +122,19 @@ def test_a_full_disk_loses_nothing(checkpoint, tmp_path, monkeypatch):
     monkeypatch.undo()
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
     assert len(train(replace(run, resume=True))) == 4
+
+
+def test_a_frozen_adapter_is_refused(checkpoint, tmp_path):
+    model = adapt(load(checkpoint())).requires_grad_(False)
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        MoeTrainer(model, arguments(tmp_path), pad, train_dataset=examples()).train()
+
+
+def test_an_fp16_models_gradients_do_not_underflow_in_a_large_batch(checkpoint, tmp_path):
+    trainer, found = MoeTrainer(adapt(load(checkpoint(), torch.float16)), arguments(tmp_path)), []
+    trainer.current_gradient_accumulation_steps = 1
+    for tokens in (2**5, 2**20):
+        trainer.model.zero_grad()
+        trainer.training_step(trainer.model, pad(examples(4)), torch.tensor(tokens))
+        found.append(tokens * torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.requires_grad]))
+    assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()
