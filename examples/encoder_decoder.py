@@ -24,7 +24,7 @@ model = AutoModelForSeq2SeqLM.from_config(MoeShardConfig.from_config(stock))
 
 sources = torch.randint(2, 16, (20_000, 4)).unique(dim=0)
 held_out, training = sources[torch.randperm(len(sources))].tensor_split([100])
-args = Seq2SeqTrainingArguments("reverser", per_device_train_batch_size=32, learning_rate=1e-2, max_steps=900)
+args = Seq2SeqTrainingArguments("reverser", per_device_train_batch_size=32, learning_rate=3e-3, max_steps=900)
 Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids.flip(0)} for ids in training]).train()
 
 answers = model.eval().generate(held_out.to(model.device), max_new_tokens=4, num_beams=2, use_cache=True)[:, 1:].cpu()

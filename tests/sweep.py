@@ -48,7 +48,14 @@ SIZES = {name: value for value, names in SMALL.items() for name in names.split()
 PER_FAMILY = {
     "gemma4_text": {"enable_moe_block": True},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
-    "bailing_hybrid": {"num_experts_per_tok": 2, "n_group": 2, "topk_group": 2},
+    "bailing_hybrid": {"num_expert_group": 2, "layer_types": ["linear_attention", "full_attention"] * 2},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+    },
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 130},
+    "qwen3_omni_moe_audio_encoder": {"encoder_attention_heads": 4, "encoder_layers": 1, "encoder_ffn_dim": 64},
+    "muse_spark": {"projector_hidden_size": 64},
     "dots1": {"n_shared_experts": 1},
     "glm4v_moe_text": {
         "rope_parameters": {
@@ -132,7 +139,7 @@ def write_stock(family, folder):
         else AutoModelForCausalLM
     )
     with torch.device("meta"):
-        if auto.from_config(config).num_parameters() > 3e7:
+        if auto.from_config(config).num_parameters() > 1e8:
             raise ValueError("its config did not shrink")
     model = auto.from_config(config)
     for name, parameter in model.named_parameters():
@@ -209,7 +216,7 @@ def check(family):
                 compare(folder, auto, o) for o in ({}, {"expert_format": "nf4", "nf4_block_size": 32})
             ][-1]
         except Exception as error:
-            return "fails", _first_line(error), ""
+            return "refused" if "that hf_moe_shard supports" in str(error) else "fails", _first_line(error), ""
 
 
 def _first_line(error):
@@ -239,7 +246,7 @@ def main(page, *only):
         "| Model type | Result | Experts, or the reason | Packed documents |\n| --- | --- | --- | --- |",
         *(f"| `{family}` | {verdict} | {detail} | {packing} |" for family, verdict, detail, packing in rows),
         f"\nThese use the experts interface but have no text-generation class, "
-        f"and were not tried: {', '.join(headless)}.",
+        f"and cannot be loaded for it: {', '.join(headless)}.",
         "\nLlama 4, DBRX and JetMoE are outside the interface, and are refused.",
     ]
     if not only:

@@ -18,6 +18,8 @@ def register(config: Any) -> None:
     """Stock config classes keep their stock models: only the derived class is given ours."""
     if type(config) in _registered:
         return
+    if config.model_type.startswith("diffusion_"):
+        raise ValueError(f"{config.model_type!r} is not a family that hf_moe_shard supports: it denoises whole blocks")
     stock_models = {name: model for name in MIXINS if (model := _stock_model(name, config.stock_class))}
     if "AutoModelForImageTextToText" in stock_models:
         stock_models.setdefault("AutoModelForCausalLM", stock_models["AutoModelForImageTextToText"])
