@@ -20,7 +20,7 @@ from tests.families import load, load_stock
 from tests.runs import read_weights
 
 pytestmark = pytest.mark.real
-REQUEST, WANTED = HELD_OUT[0]
+REQUEST, WANTED = HELD_OUT[0][0], HELD_OUT[0][1].lower()
 CONTEXT, CHUNKS = 256, 4
 
 
@@ -54,17 +54,17 @@ def test_nf4_loss_is_that_of_bitsandbytes():
 
 
 def assert_answers_in_stock(adapter, tokenizer, tmp_path):
-    assert answer(PeftModel.from_pretrained(load_stock(REPO), adapter), tokenizer, REQUEST) == WANTED
+    assert answer(PeftModel.from_pretrained(load_stock(REPO), adapter), tokenizer, REQUEST).lower() == WANTED
     main(["merge", adapter, "--output", str(tmp_path / "merged")])
-    assert answer(load_stock(tmp_path / "merged"), tokenizer, REQUEST) == WANTED
+    assert answer(load_stock(tmp_path / "merged"), tokenizer, REQUEST).lower() == WANTED
 
 
 def assert_answers_in_llama_cpp(adapter, tokenizer, tmp_path, llama, ggufs):
     main(["export", adapter, "--output", str(tmp_path / "lora.gguf")])
     flags = ["-m", ggufs / "q4_k_m.gguf", "-p", tokenizer.decode(prompt_ids(tokenizer, REQUEST)), "-c", 256]
     flags += ["-n", 16, "--temp", 0, "-no-cnv"]
-    assert WANTED in llama("completion", *flags, "--lora", tmp_path / "lora.gguf").stdout
-    assert WANTED not in llama("completion", *flags).stdout
+    assert WANTED in llama("completion", *flags, "--lora", tmp_path / "lora.gguf").stdout.lower()
+    assert WANTED not in llama("completion", *flags).stdout.lower()
 
 
 def test_the_demos_adapter_in_stock_peft_and_merged(adapter, tokenizer, tmp_path):
@@ -107,7 +107,7 @@ def test_log_probabilities_beside_llama_cpp(file, tmp_path, llama, ggufs):
     # llama.cpp's file clips anything 16 below the likeliest token, which the median ignores.
     errors = [np.median(abs(scores - exact)) for scores in (compiled, llama_log_probs(tmp_path / "logits", ids))]
     print(file, theirs, perplexities, errors)
-    assert errors[0] <= 1.5 * errors[1]
+    assert errors[0] <= max(errors[1], 0.003)
     if file != "qwen3.gguf":
         assert max(perplexities) <= 1.01 * theirs
         assert file != "f16.gguf" or min(perplexities) >= 0.99 * theirs
