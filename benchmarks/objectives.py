@@ -79,7 +79,7 @@ def switch_rate(ours):
 
 def switch():
     stock, ours = apart(switch_rate, False), apart(switch_rate, True)
-    return f"switch-base-8's shape, 4 x (128 + 64) tokens: {ours} tok/s, stock fp32 {stock}"
+    return f"switch-base-8's shape, 4 x (128 + 64) tokens: {ours:.0f} tok/s, stock fp32 {stock:.0f}"
 
 
 def main():

@@ -1,7 +1,7 @@
 """Time training on two CPU ranks beside Transformers' expert parallelism and DeepSpeed AutoEP.
 
-Neither peer can put a LoRA on experts, so the shared job is full fine-tuning in fp32 of a seeded Qwen3-MoE with
-Granite's widths and four layers. The `lora` sides are our main job on the same model.
+The model is a seeded Qwen3-MoE with Granite's widths and four layers. Neither peer can put a LoRA on experts, so the
+shared jobs train every weight, or attention's alone. The `lora` sides are our main job, whatever --job says.
 """
 
 import argparse
@@ -24,6 +24,12 @@ def write_model(folder):
 
     set_seed(0)
     AutoModelForCausalLM.from_config(Qwen3MoeConfig(**SHAPE)).save_pretrained(folder)
+
+
+def for_job(model, job):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(job == "full" or ".self_attn." in name)
+    return model
 
 
 def rows(batch):
@@ -51,31 +57,32 @@ def through_trainer(kind, model, batch):
     return rate(ends, batch)
 
 
-def ours(folder, batch, rank, options):
+def ours(folder, job, batch, rank, options):
     from hf_moe_shard import MoeTrainer
     from hf_moe_shard.models.structure import experts_of
 
-    model = build_model(folder, rank, options, dtype="bfloat16" if rank else "float32")
+    model = build_model(folder, rank, options, dtype="float32" if job == "full" and not rank else "bfloat16")
+    model = model if rank else for_job(model, job)
     exchanges = [experts.exchange for experts in experts_of(model).values() if experts.exchange]
     speed = through_trainer(MoeTrainer, model, batch)
     return speed, sum(e.bytes_sent / e.tokens_seen for e in exchanges) / max(1, len(exchanges))
 
 
-def transformers_ep(folder, batch, implementation):
+def transformers_ep(folder, job, batch, implementation):
     from transformers import Trainer
     from transformers.distributed import DistributedConfig
 
     layout = DistributedConfig(fsdp_size=2, ep_size=2)
     model = build_model(folder, 0, distributed_config=layout, experts_implementation=implementation)
-    return through_trainer(Trainer, model, batch), 0
+    return through_trainer(Trainer, for_job(model, job), batch), 0
 
 
-def autoep(folder, batch, stage, grouped):
+def autoep(folder, job, batch, stage, grouped):
     import deepspeed
     import torch
 
     deepspeed.init_distributed("gloo")
-    model, ends = build_model(folder, 0).train(), []
+    model, ends = for_job(build_model(folder, 0), job).train(), []
     config = {
         "train_micro_batch_size_per_gpu": batch,
         "gradient_clipping": 1.0,
@@ -97,9 +104,9 @@ SIDES = {
     "autoep-zero0": (2, autoep, 0, True),
     "autoep-zero0-loop": (2, autoep, 0, False),
     "autoep-zero3": (2, autoep, 3, True),
-    "full-zero3": (2, ours, 0, SPLIT),
-    "full-fsdp2": (2, ours, 0, SPLIT | {"engine": "fsdp2"}),
-    "full-one-process": (1, ours, 0, {}),
+    "zero3": (2, ours, 0, SPLIT),
+    "fsdp2": (2, ours, 0, SPLIT | {"engine": "fsdp2"}),
+    "one-process": (1, ours, 0, {}),
     "lora-zero3": (2, ours, 16, SPLIT | NF4),
     "lora-zero3-overlap": (2, ours, 16, SPLIT | NF4 | {"overlap_exchange": True}),
     "lora-fsdp2": (2, ours, 16, SPLIT | NF4 | {"engine": "fsdp2"}),
@@ -111,12 +118,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=list(SIDES))
     parser.add_argument("--batch", type=int, default=1, help=f"rows of {LENGTH} tokens on each rank")
+    parser.add_argument("--job", choices=["attention", "full"], default="attention")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         apart(write_model, folder)
         for side in args.sides:
             ranks, function, *settings = SIDES[side]
-            result = apart(function, folder, args.batch, *settings, ranks=ranks, timeout=150)
+            result = apart(function, folder, args.job, args.batch, *settings, ranks=ranks, timeout=150)
             if not isinstance(result, str):
                 result = f"{result[0]:7.1f} tok/s" + f", {result[1]:,.0f} bytes a token and layer" * bool(result[1])
             print(f"{side:22}{result}", flush=True)

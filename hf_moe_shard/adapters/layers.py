@@ -29,7 +29,8 @@ class ExpertFactor(nn.Module):
         return stock.unflatten(1, (-1, self.total_experts)).permute(2, 0, 1)
 
     def to_stock(self, factors: Tensor) -> Tensor:
-        return factors.flatten(0, 1) if self.is_a else factors.permute(1, 2, 0).flatten(1)
+        # As a plain transpose, which torch copies in cache-sized blocks.
+        return factors.flatten(0, 1) if self.is_a else factors.flatten(1).T.contiguous().view(factors.shape[1], -1)
 
     def extra_repr(self) -> str:
         return str(list(self.weight.shape))

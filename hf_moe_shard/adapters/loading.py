@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from ..experts.derived import derive
 from ..models import MoeShardModel
@@ -100,17 +101,19 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
     config = copy.deepcopy(config)
     # Stock PEFT skips a target that matches nothing, so its adapters may name some. Their tensors are checked instead.
     trains, config.inference_mode = not config.inference_mode, True
-    if isinstance(model, PeftModel):
-        model.add_adapter(name, config)
-    else:
-        model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
+    with no_init_weights():
+        if isinstance(model, PeftModel):
+            model.add_adapter(name, config)
+        else:
+            model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
     config.inference_mode = not trains
     if trains:
         cast(Any, model).set_requires_grad(name)
-    state = model.state_dict(keep_vars=True)
-    for key, parameter in file_keys(model, name, embeddings=False).items() if saved.contract else ():
-        if ".lora_" in key and key in saved.tensors and saved.tensors[key].dtype in (torch.bfloat16, torch.float16):
-            state[parameter].data = state[parameter].data.to(saved.tensors[key].dtype)
+    narrow = {key for key, value in saved.tensors.items() if ".lora_" in key and value.element_size() == 2}
+    if saved.contract and narrow:
+        state, names = model.state_dict(keep_vars=True), file_keys(model, name, embeddings=False)
+        for key in narrow & names.keys():
+            state[names[key]].data = state[names[key]].data.to(saved.tensors[key].dtype)
     for matrix, layer in contract.adapted_layers(model, name):
         if target := (saved.contract or {}).get("targets", {}).get(matrix):
             for side, trained in zip((layer.lora_A, layer.lora_B), target["trains"], strict=False):
@@ -172,7 +175,7 @@ def _checked_tensors(
     """The file's tensors under their names in the model."""
     tensors = saved.tensors
     needed = file_keys(holder, name, embeddings=False)
-    allowed = file_keys(holder, name, embeddings=True) | needed
+    allowed = needed if tensors.keys() <= needed.keys() else file_keys(holder, name, embeddings=True) | needed
     state, factors = twin.state_dict(), expert_factors(twin)
     shapes = {
         key: (factors[n].to_stock(state[n]) if n in factors else state[n]).shape

@@ -1,17 +1,19 @@
 """Transformers' SDPA attention, on our kernel where a CPU runs it."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..experts.grouped_linear import compute_dtype
 from ..kernels import backend_for
 
-NAME = "moe_shard_sdpa"
+NAME, EAGER_NAME = "moe_shard_sdpa", "moe_shard_eager"
 _FEW_QUERIES = 8
 
 
@@ -30,7 +32,7 @@ def attend(
             heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
             return _Attention.apply(*heads, visible.expand(len(query), -1, -1).contiguous(), scale), None
     if lengths is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        return _widened(sdpa_attention_forward, module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None:
         raise NotImplementedError("layer: attention with a position bias cannot take a packed batch")
     rows = []
@@ -40,6 +42,20 @@ def attend(
             torch.cat([sdpa_attention_forward(module, *heads, None, **kwargs)[0] for heads in documents], dim=1)
         )
     return torch.cat(rows), None
+
+
+def attend_eagerly(module: nn.Module, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    return _widened(sys.modules[type(module).__module__].eager_attention_forward, module, *inputs, **kwargs)
+
+
+def _widened(function: Callable, module: nn.Module, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    """On a CPU without bf16 instructions, torch's 16-bit batched products are tens of times slower than fp32."""
+    query = inputs[0]
+    if not query.is_cpu or query.shape[2] <= _FEW_QUERIES:
+        return function(module, *inputs, **kwargs)
+    wide = (x.float() if x is not None and x.is_floating_point() else x for x in inputs)
+    out, weights = function(module, *wide, **kwargs)
+    return out.to(query.dtype), weights
 
 
 def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:
@@ -87,3 +103,5 @@ class _Attention(torch.autograd.Function):
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionInterface.register(EAGER_NAME, attend_eagerly)
+AttentionMaskInterface.register(EAGER_NAME, eager_mask)

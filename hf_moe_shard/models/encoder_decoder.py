@@ -12,6 +12,7 @@ from transformers.core_model_loading import MergeModulelist, WeightConverter
 from transformers.modeling_outputs import Seq2SeqMoEOutput
 
 from ..experts.derived import Mixin, adopt
+from .attention import EAGER_NAME
 from .language_model import LanguageModel, LazyLogits
 
 STOCK_NAMES = {
@@ -98,6 +99,9 @@ class EncoderDecoder(LanguageModel):
             adopt(block, _SwitchBlock if self.is_switch else _NllbBlock)
             block.token_dropout, block._is_hf_initialized = getattr(self.config, "moe_token_dropout", 0.0), True
         self._weight_conversions = self.own_conversions()
+        if self.is_switch:
+            for stack in (self.encoder, self.decoder):
+                stack.config._attn_implementation = EAGER_NAME
 
     def own_conversions(self) -> list[Any]:
         names = _parameter_names(STOCK_NAMES[self.config.model_type], not self.is_switch)

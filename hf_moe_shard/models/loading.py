@@ -106,6 +106,8 @@ def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any, rows:
     wanted = module.share.owned[rows.start : rows.stop]
     if entry.mapped and entry.format == module.layouts[attribute][0] and len(wanted) == module.total_experts:
         return entry.read(slice(None)).to(device)
+    if wanted and len(wanted) == len(rows) and not entry.format and not module.is_packed(attribute):
+        return entry.read(slice(wanted.start, wanted.stop))
     out = like.new_zeros(len(rows), *like.shape[1:], device=device)
     step = max(1, PIECE_VALUES // (shape.outputs * shape.inputs))
     for start in range(0, len(wanted), step):

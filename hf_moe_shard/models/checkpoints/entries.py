@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -72,7 +73,9 @@ def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
 def _read(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, part: slice) -> Tensor:
     first, last, _ = part.indices(shape[0] if shape else 1)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    data = torch.empty((last - first) * row_bytes, dtype=torch.uint8, device="cpu")
+    # NumPy asks for huge pages, which halves the time to fill them.
+    size = (last - first) * row_bytes
+    data = torch.from_numpy(np.empty(size, np.uint8)) if size else torch.empty(0, dtype=torch.uint8, device="cpu")
     with open(path, "rb") as file:
         file.seek(start + first * row_bytes)
         if file.readinto(data.numpy().data) != len(data):
