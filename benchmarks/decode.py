@@ -20,6 +20,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, Session
 
+from .harness import GRANITE, build_model, seconds
+
 NEW_TOKENS = 64
 TESTS = {"prefill-512": (512, 0), "prefill-2048": (2048, 0), "decode": (0, 0), "decode-4096": (0, 4096)}
 """Tokens of prompt to time, or of context to decode after."""
@@ -46,13 +48,24 @@ def time_ours(args, session, prompt, context):
     return statistics.median(rates)
 
 
+def generate_rate(options):
+    model, prompt = build_model(GRANITE, 0, options), torch.arange(100, 116)[None]
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    return NEW_TOKENS / min(seconds(model.generate, prompt, **lengths) for _ in range(2))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--llama-bench")
     parser.add_argument("--tests", nargs="+", default=list(TESTS), choices=list(TESTS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--generate", action="store_true", help="also time model.generate on Granite, beside stock")
     args = parser.parse_args()
+    if args.generate:
+        print(
+            f"generate: NF4 {generate_rate({'expert_format': 'nf4'}):.1f} tok/s, stock bf16 {generate_rate(None):.1f}"
+        )
     for path in args.files:
         imported, start = private_megabytes(), time.perf_counter()
         config = MoeShardConfig.from_pretrained(path.parent, gguf_file=path.name)

@@ -40,8 +40,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Our models must never meet PEFT without its hooks in place.
-    import_module(".adapters", __name__)
+    # Our models must never meet PEFT or `generate` without our hooks in place.
+    import_module(".decoding", __name__)
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
@@ -58,4 +58,4 @@ logging.getLogger(__name__).addHandler(_UnlessConfigured())
 
 if "transformers" in sys.modules:
     # Lets a plain `import hf_moe_shard` open packed models.
-    import_module(".adapters", __name__)
+    import_module(".decoding", __name__)

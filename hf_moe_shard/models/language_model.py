@@ -73,8 +73,12 @@ class LanguageModel(MoeShardModel):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         skip_logits: bool | None = None,
+        compiled_step: Callable | None = None,
         **inputs: Any,
     ) -> Any:
+        if compiled_step is not None:
+            logits = compiled_step(inputs["input_ids"], inputs["position_ids"])
+            return self.output_class(logits=logits, cache=inputs.get("cache"))
         stock_forward = self.stock_class.forward  # type: ignore[attr-defined]
         if labels is None and shift_labels is None:
             return stock_forward(self, **inputs)
@@ -143,6 +147,12 @@ class LanguageModel(MoeShardModel):
 
 class CausalLM(LanguageModel):
     output_class = CausalLMOutput
+    step_for: Callable[..., Callable | None] = staticmethod(lambda *_: None)
+    """`decoding` fills this in."""
+
+    def _sample(self, input_ids: Tensor, **inputs: Any) -> Any:
+        step = self.step_for(self, input_ids, inputs)
+        return super()._sample(input_ids, **inputs | ({"compiled_step": step} if step else {}))
 
     def targets_for(self, labels: Tensor, ignore_index: int, inputs: dict[str, Any]) -> Tensor:
         if not labels.numel():

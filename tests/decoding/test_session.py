@@ -4,11 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import DynamicCache, PreTrainedTokenizerFast
 from transformers.generation import logits_process
 
 from hf_moe_shard import Session
 from hf_moe_shard.cli import main
+from hf_moe_shard.decoding.compiled import CompiledForward
 from hf_moe_shard.decoding.sampling import Sampler
 from hf_moe_shard.decoding.text import TextStream
 from tests.families import FAMILIES, VOCABULARY, adapt, load, tiny_tokenizer
@@ -221,3 +222,22 @@ def test_chat(checkpoint, tmp_path, capsys, monkeypatch):
     main(command)
     figures = [line.split(", ")[:2] for line in capsys.readouterr().err.splitlines() if line.startswith("[prompt")]
     assert [reused for _, reused in figures] == ["0 reused", "12 reused", "6 reused"]
+
+
+def test_generate_takes_the_compiled_step_only_where_nothing_is_lost(checkpoint, monkeypatch):
+    model = adapt(load(checkpoint(**SHAPE), torch.bfloat16, expert_format="nf4")).eval()
+    calls, advance = [], CompiledForward.advance
+    monkeypatch.setattr(CompiledForward, "advance", lambda *arguments: calls.append(1) or advance(*arguments))
+    prompt, options = torch.tensor([tokens(9)]), {"max_new_tokens": 40, "min_new_tokens": 40}
+    for use_cache in (True, False):
+        ids = model.generate(prompt, use_cache=use_cache, **options)[0].tolist()
+        expected = log_probs(model, ids)[8:-1].index_fill(1, torch.tensor(2), -torch.inf)
+        assert (expected.amax(-1) - expected[range(40), ids[9:]]).quantile(0.9) < 0.05
+    assert len(calls) == 80
+
+    model.generate(prompt, attention_mask=(torch.arange(9)[None] > 1).long(), **options)
+    model.generate(prompt, return_dict_in_generate=True, **options)
+    model.generate(prompt, cache=DynamicCache(config=model.config), **options)
+    with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
+        model.generate(prompt, **options)
+    assert len(calls) == 80

@@ -9,10 +9,11 @@ import triton
 from triton.runtime import interpreter
 
 from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
-from hf_moe_shard.kernels import Backend, LogitTransform, LowRank
+from hf_moe_shard.kernels import BACKEND_VARIABLE, Backend, LogitTransform, LowRank
 from hf_moe_shard.kernels.gpu import TritonBackend, routes
 from hf_moe_shard.kernels.gpu.dot import dot
 from hf_moe_shard.kernels.gpu.routes import ONLY, THRESHOLDS_VARIABLE, Thresholds
+from tests.families import adapt, load
 from tests.weights import make_weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -176,3 +177,15 @@ def test_thresholds_from_the_environment(monkeypatch):
     monkeypatch.setenv(THRESHOLDS_VARIABLE, "fast")
     with pytest.raises(ValueError, match=THRESHOLDS_VARIABLE):
         TritonBackend()
+
+
+def test_launches_do_not_grow_with_the_number_of_experts(checkpoint, launches, monkeypatch):
+    models = [adapt(load(checkpoint(num_experts=n, num_hidden_layers=1), expert_format="nf4")) for n in (4, 12)]
+    monkeypatch.setenv(BACKEND_VARIABLE, "triton")
+    counts = []
+    for model in models:
+        launches.clear()
+        block = model.to(DEVICE).get_base_model().model.layers[0].mlp
+        block(torch.randn(1, 16, model.config.hidden_size, device=DEVICE, requires_grad=True)).sum().backward()
+        counts.append(len(launches))
+    assert counts[0] == counts[1] > 0
