@@ -93,7 +93,7 @@ def on_command_line(root, side, scale):
     if side == "stock":
         config = Path(root, "trl.yaml")
         config.write_text(json.dumps({"datasets": [{"path": "json", "data_files": data}], "report_to": "none"}))
-        lora = ["--use_peft", "--lora_target_modules", *ATTENTION]
+        lora = ["--use_peft", "--lora_dropout", 0, "--lora_target_modules", *ATTENTION]
         lora += ["--lora_target_parameters", "experts.gate_up_proj", "experts.down_proj"]
         precision = ["--dtype", "float32", "--use_cpu", "--bf16", "false"]
         return {"command: train": run("trl.scripts.sft", "--config", config, *shared, *lora, *precision)}
