@@ -62,6 +62,7 @@ class Engines:
         if self.engine == "zero3":
             zero3.start()
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            config.setdefault("gradient_clipping", self.args.max_grad_norm)
             zero3.complete_config(config, self.model, base, sharding, self.args.fp16)
         else:
             # Trainer's route for a model that is already wrapped.

@@ -65,7 +65,8 @@ def test_each_rank_holds_its_share_and_one_layer(checkpoint, tmp_path, engine):
         assert {key: figures[key] for key in totals} == pytest.approx({k: n / 4 for k, n in totals.items()}, rel=0.05)
         assert figures["gathers"] == 0
         assert 1 <= max(figures["whole"]) <= 2, str(figures["whole"])
-        assert figures["whole"][-1] == 0
+        # After training, ZeRO-3 ends a forward by prefetching for the backward that it expects.
+        assert figures["whole"][-1] <= (2 if engine == "zero3" else 0)
 
 
 def infer(run, adapter, rank=None):
