@@ -7,6 +7,7 @@ Both sides are given random tokens, as llama-bench draws them.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
@@ -54,6 +55,26 @@ def generate_rate(options):
     return NEW_TOKENS / min(seconds(model.generate, prompt, **lengths) for _ in range(2))
 
 
+def time_file(args, path):
+    imported, start = private_megabytes(), time.perf_counter()
+    config = MoeShardConfig.from_pretrained(path.parent, gguf_file=path.name)
+    model = AutoModelForCausalLM.from_pretrained(path.parent, config=config)
+    session = Session(model, compiled=True)
+    session.generate(list(range(100, 120)), 1)
+    print(f"{path.name}: first token after {time.perf_counter() - start:.2f} s")
+    for name in args.tests:
+        ours = time_ours(args, session, *TESTS[name])
+        theirs = time_llama(args, path, *TESTS[name]) if args.llama_bench else float("nan")
+        print(f"  {name:14}{ours:7.1f} tok/s, llama.cpp {theirs:7.1f}: {ours / theirs:.2f}x", flush=True)
+    beyond = private_megabytes() - imported - session._forward.cache.nbytes / 2**20
+    plain = time_ours(args, session, 0, 0)
+    adapted = time_ours(args, Session(get_peft_model(model, ExpertLoraConfig(r=16))), 0, 0)
+    print(
+        f"  private memory beyond the cache {beyond:.0f} MB; "
+        f"a rank-16 adapter costs {1 - adapted / plain:.0%} of decode"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path)
@@ -67,23 +88,8 @@ def main():
             f"generate: NF4 {generate_rate({'expert_format': 'nf4'}):.1f} tok/s, stock bf16 {generate_rate(None):.1f}"
         )
     for path in args.files:
-        imported, start = private_megabytes(), time.perf_counter()
-        config = MoeShardConfig.from_pretrained(path.parent, gguf_file=path.name)
-        model = AutoModelForCausalLM.from_pretrained(path.parent, config=config)
-        session = Session(model, compiled=True)
-        session.generate(list(range(100, 120)), 1)
-        print(f"{path.name}: first token after {time.perf_counter() - start:.2f} s")
-        for name in args.tests:
-            ours = time_ours(args, session, *TESTS[name])
-            theirs = time_llama(args, path, *TESTS[name]) if args.llama_bench else float("nan")
-            print(f"  {name:14}{ours:7.1f} tok/s, llama.cpp {theirs:7.1f}: {ours / theirs:.2f}x", flush=True)
-        beyond = private_megabytes() - imported - session._forward.cache.nbytes / 2**20
-        plain = time_ours(args, session, 0, 0)
-        adapted = time_ours(args, Session(get_peft_model(model, ExpertLoraConfig(r=16))), 0, 0)
-        print(
-            f"  private memory beyond the cache {beyond:.0f} MB; "
-            f"a rank-16 adapter costs {1 - adapted / plain:.0%} of decode"
-        )
+        time_file(args, path)
+        gc.collect()
 
 
 if __name__ == "__main__":
