@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ def sample(at):
 print(sample.inspect_asm(sample.signatures[0]))
 """
     assembly = run_for("znver4", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "-c", script)
-    assert "zmm" in assembly and "vpermps" in assembly
+    assert re.search(r"vperm(ps|d)\s.*zmm", assembly)
     assert "vpdpwssd" in assembly or "vpmaddwd" in assembly
 
 
