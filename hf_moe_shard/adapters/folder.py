@@ -26,6 +26,8 @@ class SavedAdapter:
     tensors: dict[str, Tensor]
     """In stock PEFT's names and layout."""
     contract: Contract | None
+    source: str = ""
+    """Where it was read from."""
 
     @classmethod
     def read(cls, source: str | os.PathLike, **hub_options: Any) -> "SavedAdapter":
@@ -52,7 +54,7 @@ class SavedAdapter:
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise AdapterError(f"{path} is corrupt: {name} holds NaN or infinity")
-        return cls(config, tensors, terms)
+        return cls(config, tensors, terms, os.fspath(source))
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

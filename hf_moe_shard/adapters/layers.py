@@ -29,11 +29,15 @@ class ExpertFactor(nn.Module):
         return stock.unflatten(1, (-1, self.total_experts)).permute(2, 0, 1)
 
     def to_stock(self, factors: Tensor) -> Tensor:
-        # As a plain transpose, which torch copies in cache-sized blocks.
-        return factors.flatten(0, 1) if self.is_a else factors.flatten(1).T.contiguous().view(factors.shape[1], -1)
+        return stock_layout(factors, self.is_a)
 
     def extra_repr(self) -> str:
         return str(list(self.weight.shape))
+
+
+def stock_layout(factors: Tensor, is_a: bool) -> Tensor:
+    # B as a plain transpose, which torch copies in cache-sized blocks.
+    return factors.flatten(0, 1) if is_a else factors.flatten(1).T.contiguous().view(factors.shape[1], -1)
 
 
 def active_factors(layer: lora.LoraLayer) -> list[Lora]:

@@ -25,7 +25,7 @@ from .tuner import expert_factors
 
 def load_adapter(
     model: nn.Module,
-    adapter: str | os.PathLike,
+    adapter: str | os.PathLike | SavedAdapter,
     *,
     is_trainable: bool = False,
     base_id: str | None = None,
@@ -48,7 +48,8 @@ def load_adapter(
     if refused := set(allow_changed) - (set(FIELDS_TO_RESUME) - set(FIELDS_TO_USE)):
         raise ValueError(f"allow_changed takes {FIELDS_TO_RESUME[len(FIELDS_TO_USE) :]}, not {sorted(refused)}")
 
-    saved, source = fused(SavedAdapter.read(adapter, **hub_options), base), f"The adapter {os.fspath(adapter)}"
+    read = adapter if isinstance(adapter, SavedAdapter) else SavedAdapter.read(adapter, **hub_options)
+    saved, source = fused(read, base), f"The adapter {read.source}"
     config = _config_for(saved, is_trainable)
     exists = adapter_name in getattr(model, "peft_config", ())
     required = set(FIELDS_TO_RESUME if is_trainable else FIELDS_TO_USE) - set(allow_changed)

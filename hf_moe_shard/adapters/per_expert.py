@@ -16,6 +16,7 @@ from ..models.encoder_decoder import STOCK_NAMES
 from ..models.structure import experts_of, routers_of
 from .contract import AdapterError, adapted_layers
 from .folder import SavedAdapter
+from .layers import stock_layout
 
 PREFIX = "base_model.model."
 _ROLES = {"gate_proj": "gate", "w1": "gate"} | dict.fromkeys(("up_proj", "w3", "wi", "fc1"), "up")
@@ -75,7 +76,10 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
             matrices[experts.first_matrix] = _gate_and_up(pairs) if experts.has_gate else pairs["up"]
         for depth, (matrix, (a, b, scale)) in enumerate(matrices.items()):
             key, rank, pattern = f"{PREFIX}{name}{'.base_layer' * depth}", a.shape[1], re.escape(f"{name}.{matrix}")
-            tensors |= {f"{key}.lora_A.weight": a.flatten(0, 1), f"{key}.lora_B.weight": b.permute(1, 2, 0).flatten(1)}
+            tensors |= {
+                f"{key}.lora_A.weight": stock_layout(a, is_a=True),
+                f"{key}.lora_B.weight": stock_layout(b, is_a=False),
+            }
             config.target_parameters.append(f"{name}.{matrix}")
             config.rank_pattern = {pattern: rank} | config.rank_pattern
             config.alpha_pattern = {

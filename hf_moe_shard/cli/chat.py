@@ -23,7 +23,7 @@ def run(options: Namespace) -> None:
     if not tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template; use an instruction-tuned model, or Session in Python")
     model = load_model(options, config, device_map=torch.accelerator.current_accelerator(check_available=True))
-    model = attach(model, options.adapter, SavedAdapter.read(options.adapter)) if options.adapter else model
+    model = attach(model, SavedAdapter.read(options.adapter)) if options.adapter else model
     session = Session(model, tokenizer, options.context_length)
 
     history = [{"role": "system", "content": options.system}] if options.system else []

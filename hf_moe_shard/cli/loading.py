@@ -58,10 +58,10 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
     else:
         with torch.device("meta"):
             base = auto.from_config(config)
-    return attach(base, options.adapter, saved)
+    return attach(base, saved)
 
 
-def attach(base: Any, adapter: str, saved: SavedAdapter) -> Any:
+def attach(base: Any, saved: SavedAdapter) -> Any:
     """An adapter that was trained with added tokens holds the whole embedding."""
     embedding = base.get_input_embeddings()
     name = next(name for name, module in base.named_modules() if module is embedding)
@@ -69,4 +69,4 @@ def attach(base: Any, adapter: str, saved: SavedAdapter) -> Any:
         holds_it = f".{name}." in key and key.endswith(".weight") and "lora_" not in key
         if holds_it and len(tensor) != embedding.num_embeddings:
             base.resize_token_embeddings(len(tensor), mean_resizing=False)
-    return load_adapter(base, adapter)
+    return load_adapter(base, saved)
