@@ -5,7 +5,10 @@ features that work on the weights, and ten times the tokens for those that work 
 """
 
 import argparse
+import gc
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +16,7 @@ from pathlib import Path
 
 from .harness import ATTENTION, GRANITE, MANUAL, apart, build_model, seconds, text_batches
 
-TOKENS = 128
+TOKENS, NF4 = 128, {"expert_format": "nf4"}
 
 
 def write_inputs(root):
@@ -28,6 +31,16 @@ def write_inputs(root):
         Path(root, f"data{scale}.jsonl").write_text("\n".join(lines))
 
 
+def typical(trial):
+    """The median of five, so that neither side is timed on its imports. Each starts with no garbage or pending write."""
+    times = []
+    for number in range(5):
+        gc.collect()
+        os.sync()
+        times.append(trial(number))
+    return statistics.median(times)
+
+
 def on_weights(root, side, scale):
     from peft import PeftModel
     from transformers import Trainer, TrainingArguments
@@ -37,17 +50,18 @@ def on_weights(root, side, scale):
     ours, base, out, found = side == "ours", f"{root}/model{scale}", f"{root}/{side}{scale}", {}
     options, load = ({}, hf_moe_shard.load_adapter) if ours else (None, PeftModel.from_pretrained)
     model, text = build_model(base, options=options), first_row()
-    # Stock maps the file and reads it on first use, so a load ends with one token.
-    found["load"] = seconds(lambda: build_model(base, 0, options)(text[:, :1]))
+    # The file is mapped and read on first use, so a load ends with one token.
+    found["load"] = typical(lambda _: seconds(lambda: build_model(base, 0, options)(text[:, :1])))
     if ours:
-        found["load as NF4"] = seconds(lambda: build_model(base, 0, {"expert_format": "nf4"})(text[:, :1]))
-    found["save"] = seconds(model.save_pretrained, out)
-    found["load adapter"] = seconds(load, build_model(base, 0, options), out)
+        found["load as NF4"] = typical(lambda _: seconds(lambda: build_model(base, 0, NF4)(text[:, :1])))
+    model.save_pretrained(out)
+    found["save"] = typical(lambda trial: seconds(model.save_pretrained, f"{out}-{trial}"))
+    found["load adapter"] = typical(lambda _: seconds(load, build_model(base, 0, options), out))
     args = TrainingArguments(f"{out}-run", max_steps=1, use_cpu=True)
     data = [{"input_ids": text[0, :2], "labels": text[0, :2]}]
     kind = hf_moe_shard.MoeTrainer if ours else Trainer
     kind(model if ours else model.float(), args, train_dataset=data).train()
-    found["resume"] = seconds(kind(model, args, train_dataset=data).train, True)
+    found["resume"] = typical(lambda _: seconds(kind(model, args, train_dataset=data).train, True))
     adapted = load(build_model(base, 0, options), out)
     found["merge"] = seconds(lambda: adapted.merge_and_unload().save_pretrained(f"{out}-merged"))
     return found
@@ -63,7 +77,7 @@ def on_text(root, side, scale):
     from hf_moe_shard import MoeTrainer, Session
 
     ours, found = side == "ours", {}
-    loading = {"options": {"expert_format": "nf4"}} if ours else {"dtype": "float32"}
+    loading = {"options": NF4} if ours else {"dtype": "float32"}
     model = build_model(f"{root}/model1", **loading)
     data = [{"input_ids": ids, "labels": ids} for ids in text_batches(1, 2 * scale, TOKENS)[0]]
     args = TrainingArguments(f"{root}/run", 2, num_train_epochs=1, save_strategy="no", use_cpu=True)
@@ -96,7 +110,13 @@ def on_command_line(root, side, scale):
         lora = ["--use_peft", "--lora_dropout", 0, "--lora_target_modules", *ATTENTION]
         lora += ["--lora_target_parameters", "experts.gate_up_proj", "experts.down_proj"]
         precision = ["--dtype", "float32", "--use_cpu", "--bf16", "false"]
-        return {"command: train": run("trl.scripts.sft", "--config", config, *shared, *lora, *precision)}
+        return {
+            "command: train": run("trl.scripts.sft", "--config", config, *shared, *lora, *precision),
+            "command: chat": run("benchmarks.stock_commands", "chat", model, f"{out}-cli", 16 * scale),
+            "command: merge": run(
+                "benchmarks.stock_commands", "merge", f"{root}/model{scale}", out, f"{out}-cli-merged"
+            ),
+        }
     commands = {
         "train": ["train", "--data", data, "--expert_format", "nf4", *shared],
         "chat": ["chat", model, "--adapter", f"{out}-cli", "--prompt", "Hello", "--max_new_tokens", 16 * scale],

@@ -15,7 +15,7 @@ from .harness import apart, build_model, text_batches
 
 SHAPE = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 32, "num_experts_per_tok": 8}
 SHAPE |= {"num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 8192}
-LENGTH, STEPS = 512, 5
+LENGTH, STEPS = 512, 8
 SPLIT, NF4 = {"expert_parallel_size": 2}, {"expert_format": "nf4"}
 
 
@@ -61,19 +61,19 @@ def ours(folder, job, batch, rank, options):
     from hf_moe_shard import MoeTrainer
     from hf_moe_shard.models.structure import experts_of
 
-    model = build_model(folder, rank, options, dtype="float32" if job == "full" and not rank else "bfloat16")
+    model = build_model(folder, rank, options, dtype="bfloat16")
     model = model if rank else for_job(model, job)
     exchanges = [experts.exchange for experts in experts_of(model).values() if experts.exchange]
     speed = through_trainer(MoeTrainer, model, batch)
     return speed, sum(e.bytes_sent / e.tokens_seen for e in exchanges) / max(1, len(exchanges))
 
 
-def transformers_ep(folder, job, batch, implementation):
+def transformers_ep(folder, job, batch, implementation, dtype="float32"):
     from transformers import Trainer
     from transformers.distributed import DistributedConfig
 
     layout = DistributedConfig(fsdp_size=2, ep_size=2)
-    model = build_model(folder, 0, distributed_config=layout, experts_implementation=implementation)
+    model = build_model(folder, 0, dtype=dtype, distributed_config=layout, experts_implementation=implementation)
     return through_trainer(Trainer, for_job(model, job), batch), 0
 
 
@@ -101,6 +101,7 @@ def autoep(folder, job, batch, stage, grouped):
 SIDES = {
     "transformers-grouped": (2, transformers_ep, "grouped_mm"),
     "transformers-eager": (2, transformers_ep, "eager"),
+    "transformers-bf16": (2, transformers_ep, "grouped_mm", "bfloat16"),
     "autoep-zero0": (2, autoep, 0, True),
     "autoep-zero0-loop": (2, autoep, 0, False),
     "autoep-zero3": (2, autoep, 3, True),

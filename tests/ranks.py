@@ -62,3 +62,14 @@ def on_ranks(world, function, *arguments, may_fail=False, timeout=150):
         raise min(errors, key=lambda error: "Connection" in str(error))
     assert not hung, f"{len(hung)} ranks hung"
     return results
+
+
+def peak_growth_of(function):
+    """How far this process's resident bytes rise while it runs, and its result. Linux only."""
+
+    def kilobytes(field):
+        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = kilobytes("VmRSS:"), function()
+    return (kilobytes("VmHWM:") - before) * 1024, result

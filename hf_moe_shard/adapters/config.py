@@ -14,6 +14,7 @@ from torch import nn
 
 from ..experts import Stored
 from ..files import staged
+from ..models import pooling_mark
 from ..models.structure import attention_linears, body_linears, experts_of, routers_of, stock_name
 
 CONFIG_FILE = "adapter_config.json"
@@ -40,13 +41,15 @@ class ExpertLoraConfig(LoraConfig):
             (stage / CONFIG_FILE).write_text(stock_json(self), encoding="utf-8")
 
 
-def stock_json(config: LoraConfig) -> str:
-    """The `adapter_config.json` that stock PEFT loads."""
+def stock_json(config: LoraConfig, pooling: str | None = None) -> str:
+    """The `adapter_config.json` for stock PEFT."""
     known = {field.name for field in fields(LoraConfig)}
     saved = {key: value for key, value in config.to_dict().items() if key in known} | {"inference_mode": True}
     if config.target_parameters:
         # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
         saved["lora_dropout"] = 0.0
+    if pooling:
+        saved = pooling_mark.marked(saved | {"task_type": "SEQ_CLS"}, ("task_type",), pooling)
     return json.dumps(saved, indent=2, sort_keys=True, default=sorted) + "\n"
 
 

@@ -17,6 +17,7 @@ from ..formats import Float
 from ..kernels import backend_for
 from ..models.structure import stock_name
 from ..parallel import local_shape
+from ..parallel.tensors import under_adapters
 
 VERSION = 1
 METADATA_KEY = "hf_moe_shard"
@@ -51,8 +52,7 @@ def describe_base(model: nn.Module, name: str) -> dict[str, Any] | None:
     """The shape and format of one of the base model's matrices."""
     path, _, attribute = name.rpartition(".")
     try:
-        module: Any = model.get_submodule(path)
-        module = module.get_base_layer() if isinstance(module, LoraLayer) else module
+        module = under_adapters(model.get_submodule(path))
         data = module.get_parameter(attribute)
     except AttributeError:
         return None

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import cached_file
 
+from ..models import pooling_mark
 from . import contract
 from .config import CONFIG_FILE, stock_json
 from .contract import AdapterError, Contract
@@ -39,13 +40,13 @@ class SavedAdapter:
             fields = json.loads(config_path.read_bytes())
             if fields["peft_type"] != "LORA":
                 raise ValueError(f"its peft_type is {fields['peft_type']}")
-            config = LoraConfig.from_peft_type(**fields)
+            config = LoraConfig.from_peft_type(**pooling_mark.unmarked(fields))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise AdapterError(f"{config_path} is not a LoRA config: {error}") from None
 
         path = _locate(source, WEIGHTS_FILE, hub_options)
         try:
-            with safe_open(path, framework="pt", backend="pread") as file:
+            with safe_open(path, framework="pt") as file:
                 text = (file.metadata() or {}).get(contract.METADATA_KEY)
                 terms = None if text is None else contract.parse(text, str(path))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -60,7 +61,9 @@ class SavedAdapter:
         folder.mkdir(exist_ok=True)
         metadata = {"format": "pt"} | ({contract.METADATA_KEY: json.dumps(self.contract)} if self.contract else {})
         save_file(self.tensors, folder / WEIGHTS_FILE, metadata)
-        (folder / CONFIG_FILE).write_text(stock_json(self.config), encoding="utf-8")
+        (folder / CONFIG_FILE).write_text(
+            stock_json(self.config, (self.contract or {}).get("pooling")), encoding="utf-8"
+        )
 
 
 def _locate(source: str | os.PathLike, name: str, hub_options: dict[str, Any]) -> Path:

@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 from ..experts import Experts, Lora
 from ..parallel import local_shape
 
+FILLED_FROM_FILE = "_filled_from_file"
+"""Set on a config while its adapter is attached only to be overwritten."""
 SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
 
 
@@ -20,7 +24,12 @@ class ExpertFactor(nn.Module):
     def __init__(self, stock: Tensor, is_a: bool, experts: Experts) -> None:
         super().__init__()
         self.is_a, self.total_experts, self.share = is_a, experts.total_experts, experts.share
-        self.weight = nn.Parameter(self.share.take(self.from_stock(stock.detach())), stock.requires_grad)
+        self.stock_shape, start = stock.shape, self.from_stock(stock.detach())
+        if stock.is_meta:
+            own = start.new_empty(self.share.slots, *start.shape[1:], device=next(experts.parameters()).device)
+        else:
+            own = self.share.take(start)
+        self.weight = nn.Parameter(own, stock.requires_grad)
 
     def from_stock(self, stock: Tensor) -> Tensor:
         """Stock PEFT has A as `[E·r, K]` with the expert slowest, and B as `[N, r·E]` with the expert fastest."""
@@ -100,10 +109,12 @@ class ParamWrapper(lora.ParamWrapper):
         return (shape.inputs, shape.outputs) if module.is_transposed else (shape.outputs, shape.inputs)
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: float, config: LoraConfig, **kwargs: Any) -> None:
-        # Drawing every expert's start, as stock does, makes a seeded run the same on any layout of ranks.
-        super().update_layer(adapter_name, r, lora_alpha, _without_dropout(config), **kwargs)
-        self._set_dropout(adapter_name, config)
         base = self.get_base_layer()
+        # Drawing every expert's start, as stock does, makes a seeded run the same on any layout of ranks.
+        skips_start = isinstance(base, Experts) and getattr(config, FILLED_FROM_FILE, False)
+        with torch.device("meta") if skips_start else nullcontext():
+            super().update_layer(adapter_name, r, lora_alpha, _without_dropout(config), **kwargs)
+        self._set_dropout(adapter_name, config)
         if isinstance(base, Experts):
             for side in (self.lora_A, self.lora_B):
                 side[adapter_name] = ExpertFactor(side[adapter_name].weight, side is self.lora_A, base)

@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from ..experts.derived import derive
+from ..garbage import collection_paused
 from ..models import MoeShardModel
-from ..models.config import cached_repo
+from ..models.base_id import stated_base_id
 from ..parallel import Whole
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
 from .folder import SavedAdapter
+from .layers import FILLED_FROM_FILE
 from .per_expert import fused
 from .saving import file_keys
 from .tuner import expert_factors
 
 
+@collection_paused()
 def load_adapter(
     model: nn.Module,
     adapter: str | os.PathLike | SavedAdapter,
@@ -102,11 +105,13 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
     config = copy.deepcopy(config)
     # Stock PEFT skips a target that matches nothing, so its adapters may name some. Their tensors are checked instead.
     trains, config.inference_mode = not config.inference_mode, True
+    setattr(config, FILLED_FROM_FILE, True)
     with no_init_weights():
         if isinstance(model, PeftModel):
             model.add_adapter(name, config)
         else:
             model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
+    delattr(config, FILLED_FROM_FILE)
     config.inference_mode = not trains
     if trains:
         cast(Any, model).set_requires_grad(name)
@@ -144,21 +149,11 @@ def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, 
 def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
     """What an adapter made elsewhere says of itself."""
     return contract.describe(twin, name) | {
-        "base_id": _stated_base(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
+        "base_id": stated_base_id(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
         "base_revision": None,
         # Stock classifiers read the last token.
         "pooling": "last",
     }
-
-
-def _stated_base(stated: str, ours: str) -> str:
-    """PEFT records whatever was passed to `from_pretrained`, which may be a path on another machine."""
-    parts = stated.replace("\\", "/").rstrip("/").split("/")
-    if repo := cached_repo(parts):
-        return repo
-    is_path = len(parts) != 2 or parts[0] in ("", ".", "..") or os.path.isdir(stated)
-    same_name = parts[-1] == ours.rpartition("/")[2] and (is_path or "/" not in ours)
-    return ours if same_name else parts[-1] if is_path else stated
 
 
 def _with_scales(terms: Contract, twin: PeftModel, name: str) -> dict[str, Any]:
@@ -179,9 +174,7 @@ def _checked_tensors(
     allowed = needed if tensors.keys() <= needed.keys() else file_keys(holder, name, embeddings=True) | needed
     state, factors = twin.state_dict(), expert_factors(twin)
     shapes = {
-        key: (factors[n].to_stock(state[n]) if n in factors else state[n]).shape
-        for key, n in allowed.items()
-        if n in state
+        key: factors[n].stock_shape if n in factors else state[n].shape for key, n in allowed.items() if n in state
     }
     problems = [f"{key} is missing" for key in needed if key not in tensors]
     problems += [f"{key} has no place in it" for key in tensors if key not in shapes]

@@ -19,8 +19,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..experts import Lora, Stored
 from ..formats import Float, Weight, float_weight
 from ..kernels import backend_for
-from ..models.loading import fill, stored_matrices
+from ..kernels.memory import empty_on_cpu
+from ..models.loading import fill
 from ..models.placement import units_of
+from ..models.structure import stored_matrices
 from . import layers
 
 logger = logging.getLogger(__name__)
@@ -78,15 +80,18 @@ class Merger:
 
     def _summed(self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False) -> Tensor:
         experts, outputs, inputs = weight.shape
-        dtype = weight.data.dtype if weight.data.is_floating_point() else self.dtype
-        out = weight.data.new_empty((experts, inputs, outputs) if transposed else weight.shape, dtype=dtype)
+        is_float = weight.data.is_floating_point()
+        dtype = weight.data.dtype if is_float else self.dtype
+        shape = (experts, inputs, outputs) if transposed else weight.shape
+        out = empty_on_cpu(shape, dtype) if weight.data.is_cpu else weight.data.new_empty(shape, dtype=dtype)
+        total = out.new_empty(outputs, inputs, dtype=torch.float32)
         for expert in range(experts):
-            total = backend_for(out.device).decode(weight.expert(expert), torch.float32)[0]
+            total.copy_(backend_for(out.device).decode(weight.expert(expert), dtype if is_float else torch.float32)[0])
             for a, b, scale, _ in adapters:
                 a, b = (float_weight(factor).expert(expert).decode()[0].to(out.device) for factor in (a, b))
-                total = total.addmm(b, a, alpha=scale)
+                total.addmm_(b, a, alpha=scale)
             out[expert] = total.T if transposed else total
-            if not out[expert].isfinite().all():
+            if not torch.stack(total.aminmax()).to(dtype).isfinite().all():
                 raise ValueError(f"A merged weight is not finite in {dtype}")
         return out
 

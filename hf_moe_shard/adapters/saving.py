@@ -20,6 +20,12 @@ from .tuner import expert_factors
 def file_keys(model: PeftModel, adapter: str, embeddings: bool) -> dict[str, str]:
     """For each key of an adapter's file, the name of its tensor in the model."""
     names = {name: name for name in model.state_dict()}
+    own = [name for name in names if f".{adapter}." in f"{name}."]
+    if not embeddings and all(
+        name.endswith((f".lora_A.{adapter}.weight", f".lora_B.{adapter}.weight")) for name in own
+    ):
+        # PEFT's search takes as long as writing the file, and is needed only for what is not a plain factor.
+        return {name.removesuffix(f"{adapter}.weight") + "weight": name for name in own}
     return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
 
 
@@ -32,7 +38,10 @@ def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: 
     whole, factors, tensors = Whole(model), expert_factors(model), {}
     for key, name in file_keys(model, adapter, bool(embeddings)).items():
         value = whole.read(name)
-        tensors[key] = collection.keep(factors[name].to_stock(value) if name in factors else value)
+        # Other tensors may be tied to one another, which safetensors refuses.
+        tensors[key] = (
+            collection.keep(factors[name].to_stock(value), copy=False) if name in factors else collection.keep(value)
+        )
     config = copy.copy(model.peft_config[adapter])
     if config.task_type is None:
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
@@ -64,7 +73,7 @@ def save_adapters(
         collection = Collection(save_directory, everywhere=not sharded)
         adapters = {name: collect(model, name, collection, save_embedding_layers) for name in names}
         if writes:
-            with staged(save_directory) as stage:
+            with staged(save_directory, wait_for_disk=False) as stage:
                 for name, adapter in adapters.items():
                     if published_as:
                         # PEFT records the path that the base was loaded from.

@@ -1,11 +1,11 @@
 """The command's flags."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
-MAX_YAML_BYTES = 1 << 20
+from .config_file import read_flags
+
 DTYPES = ["auto", "bfloat16", "float16", "float32"]
 
 
@@ -19,14 +19,14 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         early.add_argument("--config")
         if path := early.parse_known_args(argv)[0].config:
-            argv = ["train", *_flags_from_yaml(Path(path)), *argv[1:]]
+            argv = ["train", *read_flags(Path(path)), *argv[1:]]
     options, rest = parser.parse_known_args(argv)
     if rest and options.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if (getattr(options, "model", None) or "").lower().endswith(".gguf"):
         options.model, options.gguf_file = str(Path(options.model).absolute().parent), Path(options.model).name
     if getattr(options, "full_finetune", False) and options.dtype == "auto":
-        # In 16 bits, most updates would be rounded away.
+        # Unless told otherwise, the result keeps the precision that it was trained in.
         options.dtype = "float32"
     return options.command, options, rest
 
@@ -148,42 +148,3 @@ _COMMANDS = {
     ),
     "export": (_export, "write an adapter for vLLM or llama.cpp"),
 }
-
-
-def _flags_from_yaml(path: Path) -> list[str]:
-    """As flags, so that one parser gives both their types: YAML reads 1e-4 as text."""
-    import yaml
-
-    try:
-        if path.stat().st_size > MAX_YAML_BYTES:
-            raise ValueError(f"{path} is larger than {MAX_YAML_BYTES >> 20} MB, too large for a config")
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(path.read_bytes())):
-            raise ValueError(f"{path} uses a YAML alias; write the value out")
-        # The base loader leaves every value as text, so that `no` and `010` stay what they look like.
-        settings = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must hold `flag: value` lines")
-    flags = []
-    for name, value in settings.items():
-        flag = f"--{name.strip().lower()}"
-        if isinstance(value, list):
-            flags += [flag, *map(str, value)]
-        elif isinstance(value, dict):
-            flags.append(f"{flag}={json.dumps(_typed(value))}")
-        elif value not in ("", "null", "~"):
-            flags.append(f"{flag}={value}")
-    return flags
-
-
-def _typed(value: Any) -> Any:
-    """Values inside a nested setting meet no parser, so they are typed here."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    try:
-        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    except ValueError:
-        return value

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..adapters.merging import write_merged
+from ..decoding.session import end_tokens
 from ..files import check_new, staged
 from ..models.model import WEIGHT_FILES
 from .loading import load_tokenizer, open_adapted
@@ -14,12 +15,8 @@ from .loading import load_tokenizer, open_adapted
 def run(options: Namespace) -> None:
     check_new(options.output, options.overwrite)
     model, tokenizer = open_adapted(options, needs_weights=True), _tokenizer_if_any(options)
-    if tokenizer and tokenizer.eos_token_id is not None and model.can_generate():
-        # Training may have taught it to end with another token.
-        stops = model.generation_config.eos_token_id
-        stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-        if tokenizer.eos_token_id not in stops:
-            model.generation_config.eos_token_id = [*stops, tokenizer.eos_token_id]
+    if model.can_generate() and (stops := end_tokens(model, tokenizer)):
+        model.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
     with staged(options.output, replaces=WEIGHT_FILES) as stage:
         write_merged(model, stage)
         if tokenizer:

@@ -16,6 +16,7 @@ from ..kernels.cpu.decoders import NOTHING, readable, stored
 from ..kernels.cpu.panels import MAX_COLUMNS
 from ..kernels.cpu.step.layout import Decoder
 from ..kernels.cpu.target import LANES
+from ..parallel.tensors import under_adapters
 
 FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
 
@@ -40,7 +41,7 @@ class Description:
         self.kept: list[Any] = []
         self.rank, first = 0, backbone.layers[0].self_attn
         table = [word for layer in backbone.layers for word in self._layer(layer)]
-        head, experts = self._projection(model.lm_head), _base(_moe(backbone.layers[0]).experts)
+        head, experts = self._projection(model.lm_head), under_adapters(_moe(backbone.layers[0]).experts)
         count, hidden, width = experts.layouts["down_proj"][1]
         if hidden % 32 or width % 32 or first.head_dim % (2 * LANES):
             raise Unsupported(f"its widths must be multiples of 32, and its heads' of {2 * LANES}")
@@ -70,11 +71,11 @@ class Description:
 
     def _layer(self, layer: Any) -> list[int]:
         attention, moe, words, column = layer.self_attn, _moe(layer), [], 0
-        if not hasattr(moe, "experts") or not _base(moe.experts).is_swiglu:
+        if not hasattr(moe, "experts") or not under_adapters(moe.experts).is_swiglu:
             raise Unsupported("it needs SwiGLU experts in every layer")
         for linear in (attention.q_proj, attention.k_proj, attention.v_proj):
             words += self._projection(linear, column=column)
-            column += _base(linear).out_features
+            column += under_adapters(linear).out_features
         words += self._projection(attention.o_proj) + self._projection(
             moe.router if hasattr(moe, "router") else moe.gate
         )
@@ -122,10 +123,6 @@ class Description:
 
 def _moe(layer: nn.Module) -> Any:
     return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-
-
-def _base(module: Any) -> Any:
-    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
 
 
 def _unadapted(module: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .session import even_batches
+
 FEWEST_TOKENS = 32
 """A shorter reply would not repay describing the model, let alone compiling."""
 _USUAL_INPUTS = {"logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"}
@@ -37,9 +39,9 @@ def step_for(model: Any, prompt: Tensor, inputs: dict[str, Any]) -> Callable[[Te
         return None
 
     def step(ids: Tensor, positions: Tensor) -> Tensor:
-        tokens, first = ids[0].tolist(), int(positions[0, 0])
-        for start in range(0, len(tokens), forward.batch):
-            logits = forward.advance(tokens[start : start + forward.batch], first + start, 1)
+        position = int(positions[0, 0])
+        for part in even_batches(ids[0].tolist(), forward.batch):
+            logits, position = forward.advance(part, position, 1), position + len(part)
         return logits[None]
 
     return step

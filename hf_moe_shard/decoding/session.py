@@ -103,7 +103,7 @@ class Session:
             raise ValueError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         if strings and (self.tokenizer is None or not all(strings)):
             raise ValueError("stop_strings must not be empty strings, and need Session(model, tokenizer)")
-        stops = set(self._usual_stops() if stop_token_ids is None else map(int, stop_token_ids))
+        stops = set(end_tokens(self.base, self.tokenizer) if stop_token_ids is None else map(int, stop_token_ids))
         stream, tokens, pieces = TextStream(self.tokenizer, prompt, strings), list(prompt), []
 
         def emit(token: int | None, text: str) -> None:
@@ -138,14 +138,14 @@ class Session:
         tokens = self._checked(token_ids, self.context_length)
         scores: list[float] = []
         self._resume([])
-        for part in _batches(tokens[:-1], min(self._forward.batch, max(64, SCORED_LOGITS // self.vocabulary))):
+        for part in even_batches(tokens[:-1], min(self._forward.batch, max(64, SCORED_LOGITS // self.vocabulary))):
             logits = self._advance(part, len(part))
             targets = torch.tensor(tokens[len(scores) + 1 :][: len(part)], device=logits.device)
             scores += (logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)).tolist()
         return scores
 
     def _read(self, tokens: list[int], limit: int) -> Tensor:
-        parts = list(_batches(tokens, limit))
+        parts = list(even_batches(tokens, limit))
         for part in parts:
             logits = self._advance(part, int(part is parts[-1]))
             if self._cancelled:
@@ -206,15 +206,15 @@ class Session:
                 )
         return list(map(int, ids))
 
-    def _usual_stops(self) -> list[Any]:
-        configured = self.base.generation_config.eos_token_id
-        return [
-            *(configured if isinstance(configured, list) else [configured]),
-            getattr(self.tokenizer, "eos_token_id", None),
-        ]
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The model's, and the tokenizer's, which training may have taught it."""
+    configured = model.generation_config.eos_token_id
+    tokens = [*(configured if isinstance(configured, list) else [configured]), getattr(tokenizer, "eos_token_id", None)]
+    return [token for token in dict.fromkeys(tokens) if token is not None]
 
 
-def _batches(tokens: list[int], limit: int) -> Iterator[list[int]]:
+def even_batches(tokens: list[int], limit: int) -> Iterator[list[int]]:
     """Of even size, as a short last one would cost nearly as much as a full one."""
     count = -(-len(tokens) // limit)
     return (tokens[len(tokens) * index // count : len(tokens) * (index + 1) // count] for index in range(count))

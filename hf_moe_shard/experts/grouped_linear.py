@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import Float, Format, Shape, Weight, float_weight
 from ..kernels import LowRank, Routing, backend_for
+from .rowwise import drop
 
 
 class Lora(NamedTuple):
@@ -50,6 +50,71 @@ class Grouping(NamedTuple):
 DENSE = Grouping()
 
 
+class Operands(NamedTuple):
+    """The tensors of a product that can have a gradient."""
+
+    x: Tensor
+    dropped: Tensor | None
+    """x after dropout, if the adapter has any."""
+    data: Tensor
+    bias: Tensor | None
+    a: Tensor | None
+    b: Tensor | None
+
+
+class Product(NamedTuple):
+    """All else about it. Neither method records autograd history."""
+
+    format: Format
+    shape: Shape
+    scale: float
+    grouping: Grouping = DENSE
+
+    def forward(self, operands: Operands) -> tuple[Tensor, Tensor | None]:
+        """The result, and the input's low-rank form, which `backward` needs."""
+        x, dropped, data, bias, a, b = operands
+        reduced = update = None
+        if a is not None and b is not None:
+            source = x if dropped is None else dropped
+            reduced = self.grouping.to_rows(source, float_weight(a), out_dtype=torch.float32) * self.scale
+            update = LowRank(reduced, b)
+        rows = self.grouping.to_rows(x, Weight(self.format, data, self.shape), low_rank=update, bias=bias)
+        return self.grouping.finish(rows), reduced
+
+    def backward(self, operands: Any, reduced: Any, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+        """A gradient for each wanted operand."""
+        x, dropped, data, bias, a, b = operands
+        wants_x, wants_dropped, wants_data, wants_bias, wants_a, wants_b = wanted
+        grad_x = grad_dropped = grad_data = grad_bias = grad_a = grad_b = update = None
+        grad, back = grad.contiguous(), self.grouping.reversed()
+        grad_rows, x_rows = back.input_rows, self.grouping.input_rows
+
+        def outer(like: Tensor, left: Tensor, left_rows: Tensor | None, right: Tensor, rows: Tensor | None) -> Tensor:
+            options: dict[str, Any] = {"gather_left": left_rows, "gather_right": rows, "out_dtype": like.dtype}
+            return backend_for(grad.device).outer(left, right, back.offsets, **options).view(like.shape)
+
+        if a is not None:
+            grad_reduced = back.to_rows(grad, float_weight(b), transpose=True, out_dtype=torch.float32) * self.scale
+            if wants_a:
+                grad_a = outer(a, grad_reduced, None, x if dropped is None else dropped, x_rows)
+            if wants_b:
+                grad_b = outer(b, grad, grad_rows, reduced, None)
+            if dropped is None:
+                update = LowRank(grad_reduced, a)
+            elif wants_dropped:
+                rows = back._replace(gather=False).to_rows(grad_reduced, float_weight(a), transpose=True)
+                grad_dropped = back.finish(rows).to(dropped.dtype)
+        if wants_x:
+            weight = Weight(self.format, data, self.shape)
+            grad_x = back.finish(back.to_rows(grad, weight, transpose=True, low_rank=update))
+        if wants_data:
+            transposed = self.format == Float(transposed=True)
+            grad_data = outer(data, *((x, x_rows, grad, grad_rows) if transposed else (grad, grad_rows, x, x_rows)))
+        if wants_bias:
+            grad_bias = outer(bias, grad, grad_rows, grad.new_ones(len(grad), 1), grad_rows)
+        return grad_x, grad_dropped, grad_data, grad_bias, grad_a, grad_b
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
@@ -64,86 +129,28 @@ def grouped_linear(
             return grouped_linear(x, weight, grouping, bias, adapters)
 
     a, b, scale, dropout = adapters[0] if adapters else (None, None, 0.0, 0.0)
-    dropped = F.dropout(x, dropout) if dropout else None
-    if torch.is_grad_enabled():
-        out = _GroupedLinear.apply(x, dropped, weight.data, bias, a, b, scale, weight.format, weight.shape, grouping)
-    else:
-        out = _product(x, dropped, weight, bias, a, b, scale, grouping)[0]
+    operands = Operands(x, drop(x, dropout) if dropout else None, weight.data, bias, a, b)
+    product = Product(weight.format, weight.shape, scale, grouping)
+    out = _GroupedLinear.apply(product, *operands) if torch.is_grad_enabled() else product.forward(operands)[0]
     for extra in adapters[1:]:
-        dropped = F.dropout(x, extra.dropout).float()
+        dropped = drop(x, extra.dropout).float()
         reduced = grouped_linear(dropped, float_weight(extra.a), grouping._replace(combine=False)) * extra.scale
         out = (out + grouped_linear(reduced, float_weight(extra.b), grouping._replace(gather=False))).to(out.dtype)
     return out
 
 
-def _product(
-    x: Tensor,
-    dropped: Tensor | None,
-    weight: Weight,
-    bias: Tensor | None,
-    a: Tensor | None,
-    b: Tensor | None,
-    scale: float,
-    grouping: Grouping,
-) -> tuple[Tensor, Tensor | None]:
-    reduced = update = None
-    if a is not None and b is not None:
-        reduced = grouping.to_rows(x if dropped is None else dropped, float_weight(a), out_dtype=torch.float32) * scale
-        update = LowRank(reduced, b)
-    return grouping.finish(grouping.to_rows(x, weight, low_rank=update, bias=bias)), reduced
-
-
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        dropped: Tensor | None,
-        data: Tensor,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        scale: float,
-        format: Format,
-        shape: Shape,
-        grouping: Grouping,
-    ) -> Tensor:
-        out, reduced = _product(x, dropped, Weight(format, data, shape), bias, a, b, scale, grouping)
-        needs_x = data.requires_grad or (a is not None and dropped is None)
-        ctx.save_for_backward(x if needs_x else None, dropped, data, bias, a, b, reduced)
-        ctx.settings = scale, format, shape, grouping
+    def forward(ctx: Any, product: Product, *tensors: Any) -> Tensor:
+        operands = Operands(*tensors)
+        out, reduced = product.forward(operands)
+        needs_x = operands.data.requires_grad or (operands.a is not None and operands.dropped is None)
+        ctx.save_for_backward(operands.x if needs_x else None, *tensors[1:], reduced)
+        ctx.product = product
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, dropped, data, bias, a, b, reduced = ctx.saved_tensors
-        scale, format, shape, grouping = ctx.settings
-        wants_x, wants_dropped, wants_data, wants_bias, wants_a, wants_b = ctx.needs_input_grad[:6]
-        grad_x = grad_dropped = grad_data = grad_bias = grad_a = grad_b = update = None
-        grad, back = grad.contiguous(), grouping.reversed()
-        grad_rows, x_rows = back.input_rows, grouping.input_rows
-
-        def outer(like: Tensor, left: Tensor, left_rows: Tensor | None, right: Tensor, rows: Tensor | None) -> Tensor:
-            sums = backend_for(grad.device).outer(left, right, back.offsets, gather_left=left_rows, gather_right=rows)
-            return sums.view(like.shape).to(like.dtype)
-
-        if a is not None:
-            grad_reduced = back.to_rows(grad, float_weight(b), transpose=True, out_dtype=torch.float32) * scale
-            if wants_a:
-                grad_a = outer(a, grad_reduced, None, x if dropped is None else dropped, x_rows)
-            if wants_b:
-                grad_b = outer(b, grad, grad_rows, reduced, None)
-            if dropped is None:
-                update = LowRank(grad_reduced, a)
-            elif wants_dropped:
-                rows = back._replace(gather=False).to_rows(grad_reduced, float_weight(a), transpose=True)
-                grad_dropped = back.finish(rows).to(dropped.dtype)
-        if wants_x:
-            grad_x = back.finish(back.to_rows(grad, Weight(format, data, shape), transpose=True, low_rank=update))
-        if wants_data:
-            sides = (x, x_rows, grad, grad_rows) if format == Float(transposed=True) else (grad, grad_rows, x, x_rows)
-            grad_data = outer(data, *sides)
-        if wants_bias:
-            grad_bias = outer(bias, grad, grad_rows, grad.new_ones(len(grad), 1), grad_rows)
-        return grad_x, grad_dropped, grad_data, grad_bias, grad_a, grad_b, None, None, None, None
+        *tensors, reduced = ctx.saved_tensors
+        return None, *ctx.product.backward(Operands(*tensors), reduced, grad, ctx.needs_input_grad[1:])

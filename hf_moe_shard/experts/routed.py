@@ -18,6 +18,8 @@ Adapters = Mapping[str, Sequence[Lora]]
 """The active adapters of each matrix, by parameter name."""
 
 _NO_ADAPTERS: Adapters = {}
+PART_ROWS = 512
+"""Rows per expert that hide the cost of decoding it."""
 
 
 class Share(NamedTuple):
@@ -103,6 +105,23 @@ class Experts(Stored):
         self, tokens: Tensor, choices: Tensor, weights: Tensor, rows: int | None = None, *, adapters: Adapters
     ) -> Tensor:
         """`choices` count from this rank's first expert. `rows`, if known, is how many of them are this rank's."""
+        parts = (
+            len(tokens) // self.part_tokens(choices.shape[1])
+            if tokens.is_cpu and not torch.compiler.is_compiling()
+            else 1
+        )
+        if parts < 2:
+            return self._compute_part(tokens, choices, weights, rows, adapters)
+        pieces = zip(*(x.chunk(parts) for x in (tokens, choices, weights)), strict=True)
+        return torch.cat([self._compute_part(x, ids, w, None, adapters) for x, ids, w in pieces])
+
+    def part_tokens(self, chosen: int) -> int:
+        """On a CPU, a long batch runs in parts that reuse one another's temporaries, as fresh memory is slow."""
+        return -(-PART_ROWS * self.total_experts // chosen)
+
+    def _compute_part(
+        self, tokens: Tensor, choices: Tensor, weights: Tensor, rows: int | None, adapters: Adapters
+    ) -> Tensor:
         routing = backend_for(tokens.device).route(choices, self.share.slots)
         if rows is not None:
             routing = routing.first(rows)

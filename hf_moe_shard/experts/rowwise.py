@@ -64,3 +64,22 @@ class FrozenRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         x, weight = ctx.saved_tensors
         return backend_for(x.device).rms_norm(x, weight, ctx.epsilon, grad), None, None
+
+
+def drop(x: Tensor, rate: float) -> Tensor:
+    """Dropout. On a CPU, torch's draws its mask on one thread and takes as long as a matmul."""
+    if not (0 < rate < 1 and x.numel() and x.dim() and backend_for(x.device).name == "numba"):
+        return F.dropout(x, rate)
+    # From torch's generator, which checkpointing and resuming restore.
+    return _Drop.apply(x.reshape(-1, x.shape[-1]), rate, int(torch.randint(1 << 62, (), device="cpu"))).view(x.shape)
+
+
+class _Drop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float, seed: int) -> Tensor:
+        ctx.draw = rate, seed
+        return backend_for(x.device).dropout(x, rate, seed)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Drop.apply(grad, *ctx.draw), None, None

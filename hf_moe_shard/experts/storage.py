@@ -16,6 +16,18 @@ class Stored(Mixin, nn.Module):
     rank = 3
     """How many dimensions its matrices have in the stock model."""
 
+    path = ""
+    """Its name in the model, for errors."""
+    stage = "layer"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except Exception as error:
+            # A note, so that whoever catches running out of memory still can.
+            error.add_note(f"{self.stage}: this was raised in {self.path}")
+            raise
+
     def stored(self, name: str) -> Weight:
         format, shape = self.layouts[name]
         return Weight(format, getattr(self, name), shape)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .base import PackedFormat, Shape
 
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 @dataclass(frozen=True)
 class GGUF(PackedFormat):

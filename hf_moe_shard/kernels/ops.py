@@ -23,7 +23,7 @@ class TracedBackend(Backend):
     name = "traced"
 
     def decode(self, weight: Weight, dtype: torch.dtype) -> Tensor:
-        return _decode(weight.data, _spell(weight.format), list(weight.shape), dtype)
+        return _decode(weight.data, spell_format(weight.format), list(weight.shape), dtype)
 
     def route(self, choices: Tensor, experts: int) -> Routing:
         return Routing(*_route(choices, experts))
@@ -41,7 +41,7 @@ class TracedBackend(Backend):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         reduced, factor = (None, None) if low_rank is None else low_rank
-        stored = weight.data, _spell(weight.format), list(weight.shape)
+        stored = weight.data, spell_format(weight.format), list(weight.shape)
         return _matmul(x, *stored, offsets, gather, transpose, reduced, factor, bias, out_dtype or x.dtype)
 
     def outer(
@@ -52,8 +52,9 @@ class TracedBackend(Backend):
         *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        return _outer(left, right, offsets, gather_left, gather_right)
+        return _outer(left, right, offsets, gather_left, gather_right, out_dtype)
 
     def swiglu(self, gate_up: Tensor, row_weights: Tensor) -> Tensor:
         return _swiglu(gate_up, row_weights)
@@ -74,24 +75,24 @@ class TracedBackend(Backend):
 TRACED = TracedBackend()
 
 
-def _spell(format: Format) -> str:
+def spell_format(format: Format) -> str:
     """A schema has no type for a format, so it travels as the text of its dict."""
     # Dynamo in torch 2.11 cannot follow `vars` here. A dataclass lists its arguments in `__match_args__`.
     text = ""
     for key in ("name", *format.__match_args__):
         value = getattr(format, key)
-        text += f"{key!r}: {_spell(value)}," if isinstance(value, Format) else f"{key!r}: {value!r},"
+        text += f"{key!r}: {spell_format(value)}," if isinstance(value, Format) else f"{key!r}: {value!r},"
     return "{" + text + "}"
 
 
 @cache
-def _parse(format: str) -> Format:
+def parse_format(format: str) -> Format:
     return format_from_dict(literal_eval(format))
 
 
 @custom_op("hf_moe_shard::decode", mutates_args=())
 def _decode(data: Tensor, format: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    values = eager_backend(data.device).decode(Weight(_parse(format), data, Shape(*shape)), dtype)
+    values = eager_backend(data.device).decode(Weight(parse_format(format), data, Shape(*shape)), dtype)
     # An operator may not return a view of its input.
     return values.clone(memory_format=torch.contiguous_format) if dtype == data.dtype else values.contiguous()
 
@@ -117,7 +118,7 @@ def _matmul(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = Weight(_parse(format), data, Shape(*shape))
+    weight = Weight(parse_format(format), data, Shape(*shape))
     update = None if reduced is None or factor is None else LowRank(reduced, factor)
     return eager_backend(x.device).matmul(
         x, weight, offsets, gather=gather, transpose=transpose, low_rank=update, bias=bias, out_dtype=dtype
@@ -126,9 +127,15 @@ def _matmul(
 
 @custom_op("hf_moe_shard::outer", mutates_args=())
 def _outer(
-    left: Tensor, right: Tensor, offsets: Tensor | None, gather_left: Tensor | None, gather_right: Tensor | None
+    left: Tensor,
+    right: Tensor,
+    offsets: Tensor | None,
+    gather_left: Tensor | None,
+    gather_right: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    return eager_backend(left.device).outer(left, right, offsets, gather_left=gather_left, gather_right=gather_right)
+    backend = eager_backend(left.device)
+    return backend.outer(left, right, offsets, gather_left=gather_left, gather_right=gather_right, out_dtype=dtype)
 
 
 @custom_op("hf_moe_shard::swiglu", mutates_args=())
@@ -176,9 +183,9 @@ def _(*arguments: Any) -> Tensor:
 
 
 @_outer.register_fake
-def _(left: Tensor, right: Tensor, offsets: Tensor | None, *_: Tensor | None) -> Tensor:
+def _(left: Tensor, right: Tensor, offsets: Tensor | None, *rest: Any) -> Tensor:
     experts = 1 if offsets is None else offsets.shape[0] - 1
-    return left.new_empty(experts, left.shape[1], right.shape[1], dtype=torch.float32)
+    return left.new_empty(experts, left.shape[1], right.shape[1], dtype=rest[-1])
 
 
 @_swiglu_backward.register_fake

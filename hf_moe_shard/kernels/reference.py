@@ -89,9 +89,9 @@ class Backend:
         Row i is `x[gather[i]]` if `gather` is given. Without `offsets` there is one expert. Rows of no expert come
         out zero. `bias` is `[E, N]`. Products are as precise as `out_dtype` (by default x's), and are summed in fp32.
         """
-        x = _gathered(x, gather).to(out_dtype or x.dtype)
+        x = gathered(x, gather).to(out_dtype or x.dtype)
         out = x.new_zeros(len(x), weight.shape.inputs if transpose else weight.shape.outputs)
-        for expert, span in _spans(offsets, len(x)):
+        for expert, span in spans(offsets, len(x)):
             matrix = self.decode(weight.expert(expert), x.dtype)[0]
             product = x[span] @ (matrix if transpose else matrix.T)
             if low_rank is not None:
@@ -108,12 +108,13 @@ class Backend:
         *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        """Per expert, `left.T @ right` over its rows: `[R, N], [R, K] -> [E, N, K]` in fp32. A weight's gradient."""
-        left, right = _gathered(left, gather_left), _gathered(right, gather_right)
+        """Per expert, `left.T @ right` over its rows: `[R, N], [R, K] -> [E, N, K]`. A weight's gradient."""
+        left, right = gathered(left, gather_left), gathered(right, gather_right)
         experts = 1 if offsets is None else len(offsets) - 1
-        out = left.new_zeros(experts, left.shape[1], right.shape[1], dtype=torch.float32)
-        for expert, span in _spans(offsets, len(left)):
+        out = left.new_zeros(experts, left.shape[1], right.shape[1], dtype=out_dtype)
+        for expert, span in spans(offsets, len(left)):
             out[expert] = left[span].float().T @ right[span].float()
         return out
 
@@ -166,11 +167,11 @@ def note_slow_path(format: Format, backend: str) -> None:
     logging.getLogger(__name__).warning(message)
 
 
-def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:
+def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
     return x if gather is None else x[gather]
 
 
-def _spans(offsets: Tensor | None, rows: int) -> Iterator[tuple[int, slice]]:
+def spans(offsets: Tensor | None, rows: int) -> Iterator[tuple[int, slice]]:
     bounds = [0, rows] if offsets is None else offsets.tolist()
     for expert in range(len(bounds) - 1):
         if bounds[expert] < bounds[expert + 1]:

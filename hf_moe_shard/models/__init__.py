@@ -1,11 +1,12 @@
 """The config, the model classes behind the Auto classes, checkpoint readers and the loss."""
 
 from .classifier import SequenceClassifier
-from .config import MoeShardConfig, load_tokenizer
+from .config import MoeShardConfig
 from .encoder_decoder import EncoderDecoder
 from .language_model import CausalLM
 from .model import MoeShardModel
 from .registry import MIXINS
+from .tokenizer import load_tokenizer
 
 MIXINS.update(
     AutoModel=MoeShardModel,

@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..experts.grouped_linear import compute_dtype
+from ..experts.rowwise import drop
 from ..kernels import backend_for
 
 NAME, EAGER_NAME = "moe_shard_sdpa", "moe_shard_eager"
@@ -54,8 +58,16 @@ def _widened(function: Callable, module: nn.Module, *inputs: Any, **kwargs: Any)
     if not query.is_cpu or query.shape[2] <= _FEW_QUERIES:
         return function(module, *inputs, **kwargs)
     wide = (x.float() if x is not None and x.is_floating_point() else x for x in inputs)
-    out, weights = function(module, *wide, **kwargs)
+    with _OurDropout() if kwargs.get("dropout") else nullcontext():
+        out, weights = function(module, *wide, **kwargs)
     return out.to(query.dtype), weights
+
+
+class _OurDropout(TorchFunctionMode):
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function is F.dropout and kwargs["training"] and not kwargs["inplace"]:
+            return drop(args[0], kwargs["p"])
+        return function(*args, **(kwargs or {}))
 
 
 def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:

@@ -1,24 +1,22 @@
 """`MoeShardConfig`: a family's own config, plus how to store and place its weights."""
 
 import copy
+import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from ..experts.derived import Mixin, adopt
 from ..formats import NF4, Float, Format
+from . import pooling_mark
 from .checkpoints import gguf
 from .registry import register, text_model_config
 
 HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
-_GGUF_NAME_NOISE = re.compile(
-    r"(^(ggml-)?model)?((^|[-._])(ud-)?([it]?q\d\w*|b?f16|f32|mxfp4\w*))?(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -127,36 +125,27 @@ class MoeShardConfig(Mixin):
         saved = super().to_dict()  # type: ignore[misc]
         return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision")}
 
+    def to_json_file(self: Any, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
+        saved = json.loads(self.to_json_string(use_diff))
+        if any(name.endswith("ForSequenceClassification") for name in self.architectures or ()):
+            # An Auto class looks up the first, and a family's own class the second.
+            saved = pooling_mark.marked(saved, ("model_type", "experts_implementation"), saved.get("pooling"))
+        Path(json_file_path).write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
 
 def _stock_config(source: str | os.PathLike, gguf_file: str | None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    if gguf_file is None:
-        return AutoConfig.from_pretrained(source, return_unused_kwargs=True, trust_remote_code=False, **kwargs)
-    config = gguf.read_config(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))
-    return type(config).from_dict(config.to_dict(), return_unused_kwargs=True, name_or_path=os.fspath(source), **kwargs)
+    if gguf_file is not None:
+        fields = gguf.read_config(gguf.read_header(locate_gguf(source, gguf_file, kwargs))).to_dict()
+    else:
+        try:
+            return AutoConfig.from_pretrained(source, return_unused_kwargs=True, trust_remote_code=False, **kwargs)
+        except ValueError as error:
+            if pooling_mark.MARK not in str(error):
+                raise
+        fields = pooling_mark.unmarked(PreTrainedConfig.get_config_dict(source, **kwargs)[0])
+    kind = CONFIG_MAPPING[fields["model_type"]]
+    return kind.from_dict(fields, return_unused_kwargs=True, name_or_path=os.fspath(source), **kwargs)
 
 
 def locate_gguf(source: str | os.PathLike, gguf_file: str, kwargs: dict[str, Any]) -> list[str]:
     return gguf.locate(source, gguf_file, **{name: kwargs[name] for name in HUB_ARGUMENTS if kwargs.get(name)})
-
-
-def load_tokenizer(source: str | os.PathLike, gguf_file: str | None = None, **kwargs: Any) -> Any:
-    """`AutoTokenizer.from_pretrained`, which also knows the tokenizers in the GGUF files that this package reads."""
-    if gguf_file is None:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **kwargs)
-    return gguf.read_tokenizer(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))
-
-
-def default_base_id(name_or_path: str, gguf_file: str | None = None) -> str:
-    """A Hub id as given, and a local path's last part. For a GGUF file, that is its name without the type."""
-    path = Path(name_or_path)
-    if not name_or_path or not path.exists():
-        return name_or_path
-    path = Path(os.path.abspath(path))
-    return cached_repo(path.parts) or _GGUF_NAME_NOISE.sub("", os.path.basename(gguf_file or "")) or path.name
-
-
-def cached_repo(parts: Sequence[str]) -> str | None:
-    """The Hub id, if these are the parts of a snapshot's path in the Hub's cache."""
-    if len(parts) > 2 and parts[-2] == "snapshots" and parts[-3].startswith("models--"):
-        return "/".join(parts[-3].split("--")[1:])
-    return None

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -20,10 +20,17 @@ from .model import MoeShardModel
 class LazyLogits:
     """Logits that the loss skipped are computed when first asked for."""
 
-    def __getattribute__(self, name: str) -> Any:
-        if name == "logits" and vars(self).get("logits") is None and vars(self).get("make_logits"):
-            vars(self)["logits"] = vars(self)["make_logits"]()
-        return super().__getattribute__(name)
+    make_logits: Callable[[], Tensor] | None
+
+    @property
+    def logits(self) -> Tensor | None:
+        if self.__dict__.get("logits") is None and self.make_logits:
+            self.__dict__["logits"] = self.make_logits()
+        return self.__dict__.get("logits")
+
+    @logits.setter
+    def logits(self, value: Tensor | None) -> None:
+        self.__dict__["logits"] = value
 
     def __getitem__(self, key: Any) -> Any:
         return self.logits if key == "logits" else super().__getitem__(key)  # type: ignore[misc]
@@ -96,7 +103,7 @@ class LanguageModel(MoeShardModel):
         with _task(head, tap if skip and getattr(head, "can_chunk", False) else None):
             outputs = stock_forward(self, return_dict=True, **inputs)
 
-        result = {field.name: outputs.get(field.name) for field in fields(self.output_class)}
+        result = {name: outputs.get(name) for name in self.output_class.__match_args__}
         if tap.hidden is None:
             logits = outputs.logits.float().flatten(0, -2)
             flat = targets.flatten().to(logits.device)
@@ -116,22 +123,16 @@ class LanguageModel(MoeShardModel):
             return self.output_class(**result).to_tuple()
         return self.output_class(**result | {"loss_sum": loss_sum, "num_tokens": count})
 
-    @torch.compiler.disable
     def _chunked(
         self, head: nn.Module, hidden: Tensor, probed: Tensor, targets: Tensor, smoothing: float
     ) -> tuple[Tensor, Callable[[], Tensor] | None]:
-        transform = fit_transform(probed)
-        if transform is None:
-            raise NotImplementedError(
-                f"head: {type(self).__name__} does more to its logits than scale and cap them; pass skip_logits=False"
-            )
         if targets.numel() != hidden[..., 0].numel():
             raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(hidden.shape[:-1])} positions")
-        with _task(head, Objective(targets, transform, smoothing)):
+        with _task(head, Objective(targets, probed, smoothing)):
             loss_sum = head(hidden)
         # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
         alone = not (self.sharding or getattr(self, "_is_replica", False))
-        return loss_sum, (lambda: transform(head(hidden))) if alone else None
+        return loss_sum, (lambda: fit_transform(probed)(head(hidden))) if alone else None
 
     def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:
         ignored = targets == ignore_index

@@ -1,4 +1,4 @@
-"""Putting our kernels under a stock model's routers, norms and dense layers."""
+"""Putting our kernels under a stock model's routers, norms, dropout and dense layers."""
 
 import copy
 import inspect
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..experts import Experts, Linear, Lora
 from ..experts.derived import Mixin, adopt
 from ..experts.linear import linear
-from ..experts.rowwise import FrozenRMSNorm
+from ..experts.rowwise import FrozenRMSNorm, drop
 from ..formats import float_weight
 from .loss import Head
 from .structure import routers_of
@@ -22,12 +22,14 @@ from .structure import routers_of
 def adopt_layers(model: Any) -> None:
     head = model.get_output_embeddings()
     plain_norms: dict[tuple, bool] = {}
-    for module in model.modules():
+    for name, module in model.named_modules():
         if type(module) is nn.Linear:
-            (Head if module is head else Linear).adopt(module)
+            (Head if module is head else Linear).adopt(module).path = name
+        elif type(module) is nn.Dropout and not module.inplace:
+            adopt(module, Dropout)
         elif Experts.fits(module):
-            Experts.adopt(module)
-        elif type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+            Experts.adopt(module).path = name
+        elif type(module).__name__.endswith("Norm") and hasattr(module, "variance_epsilon"):
             kind = type(module), repr(module), tuple((name, p.shape) for name, p in module.named_parameters())
             if kind not in plain_norms:
                 plain_norms[kind] = _is_plain_norm(module)
@@ -68,6 +70,13 @@ class _OurLinear(TorchFunctionMode):
         return linear(input, float_weight(weight), bias, self.adapters)
 
 
+class Dropout(Mixin, nn.Module):
+    p: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        return drop(input, self.p) if self.training else input
+
+
 class RMSNorm(Mixin, nn.Module):
     weight: nn.Parameter
     variance_epsilon: float
@@ -92,6 +101,6 @@ def _is_plain_norm(module: Any) -> bool:
         return False
     trial, steps = copy.copy(module), torch.arange(shapes["weight"][0], dtype=torch.float32, device="cpu")
     trial._parameters = {"weight": steps.cos()}
-    x = torch.stack([steps.sin() * steps, steps.sin() * 1e-3])[None]
+    x = torch.stack([steps.sin() * steps, (steps.sin() + 1) * 1e-3])[None]
     expected = F.rms_norm(x, steps.shape, steps.cos(), module.variance_epsilon)
     return torch.allclose(trial.forward(x), expected, rtol=1e-4, atol=1e-6)

@@ -1,100 +1,28 @@
-"""Filling a model from a checkpoint: check everything first, then read and pack a few experts at a time."""
+"""Filling a model from a checkpoint, reading and packing a few experts at a time."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.logging import tqdm
 
-from ..experts import Embedding, Experts, Stored
+from ..experts import Experts, Stored
 from ..formats import Float, Format, PackedFormat, Weight
 from ..kernels import backend_for
 from ..parallel import is_first_rank
 from ..parallel.resting import Slice
 from ..parallel.tensors import expert_parameters
-from .checkpoints import CheckpointError, Entry
-from .config import Options
-from .structure import body_linears, experts_of
+from .checkpoints import Entry
+from .structure import stored_matrices
 
 PIECE_VALUES = 1 << 22
 """Whole experts are read and packed in pieces of about this many values."""
 
-_FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
 logger = logging.getLogger(__name__)
-
-
-def stored_matrices(model: nn.Module) -> Iterator[tuple[str, Stored, str]]:
-    for prefix, module in model.named_modules():
-        for attribute in module.layouts if isinstance(module, Stored) else ():
-            yield f"{prefix}.{attribute}", module, attribute
-
-
-def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
-    """The matrices to hold packed. Raises if one cannot be."""
-    if not experts_of(model):
-        raise ValueError("load: this config describes a dense model, with no layer of routed experts")
-    embedding = model.get_input_embeddings()
-    name = next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
-    if type(embedding) is nn.Embedding and name in entries and getattr(entries[name].format, "by_rows", False):
-        Embedding.adopt(embedding)
-    tied = {copy: entries[source] for copy, source in model.all_tied_weights_keys.items() if source in entries}
-    entries = tied | dict(entries) if isinstance(embedding, Embedding) else entries
-    body, chosen = {f"{name}.weight" for name in body_linears(model)}, {}
-    for name, module, attribute in stored_matrices(model):
-        choice = options.expert_format if isinstance(module, Experts) else options.dense_format
-        # Switch casts a dense layer's input to the dtype of its `wo`, which would be uint8.
-        if choice == "nf4" and not isinstance(module, Experts) and (name not in body or name.endswith(".wo.weight")):
-            choice = "auto"
-        try:
-            format = options.format_for(choice, (name in entries and entries[name].format) or Float())
-            if isinstance(format, PackedFormat):
-                format.expert_bytes(module.layouts[attribute][1])
-                chosen[name] = format
-        except ValueError as error:
-            raise ValueError(f"load: {name} cannot be held as {choice}: {error}") from None
-    return chosen
-
-
-def check_entries(model: Any, entries: Mapping[str, Entry], new_head: bool) -> LoadStateDictInfo:
-    """Refuse a checkpoint that does not fit. With `new_head`, tensors outside the backbone may differ."""
-    expected = model.state_dict()
-    report = LoadStateDictInfo(
-        missing_keys=expected.keys() - entries.keys(),
-        unexpected_keys=entries.keys() - expected.keys(),
-        mismatched_keys=set(),
-        conversion_errors={},
-        error_msgs=[],
-        skipped_pp_keys=set(),
-    )
-    left_out = set(report.missing_keys)
-    model._adjust_missing_and_unexpected_keys(report)
-    tied = {name for pair in model.all_tied_weights_keys.items() if entries.keys() & set(pair) for name in pair}
-    missing, surplus = report.missing_keys - tied, report.unexpected_keys
-    if new_head:
-        missing = {name for name in missing if model.base_model is model or name.startswith(model.base_model_prefix)}
-        surplus = {name for name in surplus if not name.startswith(("lm_head.", "score."))}
-    misshapen = []
-    for name in entries.keys() & expected.keys():
-        entry, wanted = entries[name], expected[name]
-        shape = tuple(wanted.shape)
-        if entry.format is not None and getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
-            shape = (shape[0], shape[2], shape[1])
-        if entry.shape != shape:
-            misshapen.append(f"{name} is {entry.shape}, not {shape}")
-        elif entry.format is None and wanted.is_floating_point() and entry.dtype not in _FLOAT_TYPES:
-            misshapen.append(f"{name} is {entry.dtype}, and the config does not say how to decode that")
-    problems = {"missing": missing, "surplus": surplus, "misshapen": misshapen}
-    listed = [f"{len(names)} {kind}: {'; '.join(sorted(names)[:6])}" for kind, names in problems.items() if names]
-    if listed:
-        raise CheckpointError("load: the checkpoint's tensors do not match the model.\n" + "\n".join(listed))
-    report.missing_keys, report.unexpected_keys = left_out, set()
-    return report
 
 
 def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any, rows: range) -> Tensor:
@@ -104,8 +32,6 @@ def read_matrix(entry: Entry, module: Stored, attribute: str, device: Any, rows:
         whole = _convert(entry, entry.read(slice(None))[None].to(device), module, attribute)[0]
         return whole[rows.start : rows.stop]
     wanted = module.share.owned[rows.start : rows.stop]
-    if entry.mapped and entry.format == module.layouts[attribute][0] and len(wanted) == module.total_experts:
-        return entry.read(slice(None)).to(device)
     if wanted and len(wanted) == len(rows) and not entry.format and not module.is_packed(attribute):
         return entry.read(slice(wanted.start, wanted.stop))
     out = like.new_zeros(len(rows), *like.shape[1:], device=device)
@@ -152,12 +78,13 @@ def fill(
         rows = (
             range(own.span.start // row, -(-own.span.stop // row)) if own else range(len(empty) if empty.dim() else 1)
         )
-        if (
-            isinstance(module, Stored)
-            and attribute in module.layouts
-            and (entry.format or module.rank == 3 or module.is_packed(attribute))
-        ):
-            value: Any = read_matrix(entry, module, attribute, device, rows)
+        is_matrix = isinstance(module, Stored) and attribute in module.layouts
+        held_as = module.layouts[attribute][0] if is_matrix and module.is_packed(attribute) else None
+        unchanged = entry.format == held_as and (held_as or entry.dtype == dtype) and not model.sharding
+        if entry.mapped and unchanged and torch.device(device).type == "cpu":
+            value: Any = entry.mapped()
+        elif is_matrix and (entry.format or module.rank == 3 or held_as):
+            value = read_matrix(entry, module, attribute, device, rows)
         elif entry.format or not empty.dim():
             value = entry.whole()[rows.start : rows.stop] if own else entry.whole()
         elif name in exchanges:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ..experts import Linear, Lora
-from ..experts.grouped_linear import compute_dtype
-from ..experts.linear import linear
+from ..experts.grouped_linear import Operands, Product, compute_dtype
+from ..experts.rowwise import drop
+from ..formats import Shape
 from ..kernels import LogitTransform, backend_for
+from ..kernels.ops import parse_format, spell_format
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 """Logits held at once, by device type: enough rows to hide the cost of reading the head again."""
@@ -22,7 +24,8 @@ _PROBE = (1e-6, 1e30, -9.0, -1.0, 0.5, 4.0, 20.0)
 class Objective(NamedTuple):
     targets: Tensor
     """For each position, the token to predict; negative where there is none."""
-    transform: LogitTransform
+    probed: Tensor
+    """What the family made of the head's answer to a `Tap`."""
     smoothing: float
 
 
@@ -40,7 +43,7 @@ class Head(Linear):
     `fit_transform` reads that step off what the family's forward returns.
     """
 
-    can_chunk = True
+    can_chunk, stage = True, "head"
     task: Tap | Objective | None = None
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -53,65 +56,116 @@ class Head(Linear):
         if not isinstance(self.task, Objective):
             return super().forward(x, adapters)
         hidden, targets = x.reshape(-1, x.shape[-1]), self.task.targets.reshape(-1).to(x.device)
-        if x.is_cpu:
+        if x.is_cpu and not torch.compiler.is_compiling():
             # Elsewhere, finding the labelled rows would wait on the device.
             kept = (targets >= 0).nonzero()[:, 0]
             hidden, targets = hidden.index_select(0, kept), targets[kept]
-        factors = [factor for adapter in adapters for factor in adapter[:2]]
-        objective = self.task._replace(targets=targets)
-        inputs = hidden.to(compute_dtype(x)), self.weight, self.bias, *factors
-        return _ChunkedLoss.apply(self, adapters, objective, torch.is_grad_enabled(), *inputs)
+        hidden, weight = hidden.to(compute_dtype(x)), self.stored()
+        if not x.is_cpu and weight.data.is_floating_point():
+            # As autocast would: cuBLAS takes one dtype.
+            weight = weight._replace(data=weight.data.to(hidden.dtype))
+        a, b, scale, dropout = _joined(adapters) if adapters else (None, None, 0.0, 0.0)
+        operands = Operands(hidden, drop(hidden, dropout) if dropout else None, weight.data, self.bias, a, b)
+        wanted = [torch.is_grad_enabled() and operand is not None and operand.requires_grad for operand in operands]
+        product = Product(weight.format, weight.shape, scale)
+        with torch.autocast(x.device.type, enabled=False):
+            return _ChunkedLoss.apply(product, self.task._replace(targets=targets), wanted, *operands)
 
 
-def fit_transform(probed: Tensor) -> LogitTransform | None:
-    """The scale and soft cap that turn the probe into `probed`, if any do."""
-    if probed.shape != (1, 1, len(_PROBE)):
-        return None
-    near_zero, huge = probed[0, 0, :2].tolist()
-    transform = LogitTransform(float(f"{near_zero / _PROBE[0]:.6g}"), huge if huge < 1e15 else 0.0)
-    expected = transform(torch.tensor(_PROBE, dtype=torch.float32, device="cpu"))
-    return transform if torch.allclose(expected, probed[0, 0].float().cpu(), rtol=1e-4, atol=0) else None
+def _joined(adapters: Sequence[Lora]) -> Lora:
+    """One adapter that adds what these do."""
+    if len(adapters) == 1:
+        return adapters[0]
+    if len({adapter.dropout for adapter in adapters}) > 1:
+        raise ValueError("head: its active adapters must have one dropout rate")
+    a, b = [adapter.a.float() for adapter in adapters], [adapter.b.float() * adapter.scale for adapter in adapters]
+    return Lora(torch.cat(a), torch.cat(b, dim=1), 1.0, adapters[0].dropout)
+
+
+def fit_transform(probed: Tensor) -> LogitTransform:
+    """The scale and soft cap that turn the probe into `probed`."""
+    if probed.shape == (1, 1, len(_PROBE)):
+        near_zero, huge = probed[0, 0, :2].tolist()
+        transform = LogitTransform(float(f"{near_zero / _PROBE[0]:.6g}"), huge if huge < 1e15 else 0.0)
+        expected = transform(torch.tensor(_PROBE, dtype=torch.float32, device="cpu"))
+        if torch.allclose(expected, probed[0, 0].float().cpu(), rtol=1e-4, atol=0):
+            return transform
+    raise NotImplementedError(
+        "head: this family does more to its logits than scale and cap them; pass skip_logits=False"
+    )
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so backward only scales them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, head: Head, adapters: Sequence[Lora], objective: Objective, training: bool, *inputs: Any
-    ) -> Tensor:
-        needed = [training and wanted for wanted in ctx.needs_input_grad[4:]]
-        leaves: list[Any] = [
-            x if x is None else x.detach().requires_grad_(wanted) for x, wanted in zip(inputs, needed, strict=True)
-        ]
-        hidden, data, bias, *factors = leaves
-        weight = head.stored()._replace(data=data)
-        adapters = [Lora(factors[2 * i], factors[2 * i + 1], *adapter[2:]) for i, adapter in enumerate(adapters)]
-        grads: list[Any] = [
-            torch.zeros_like(leaf, dtype=torch.float32 if index else None) if needed[index] else None
-            for index, leaf in enumerate(leaves)
-        ]
-        wanted = [index for index, grad in enumerate(grads) if grad is not None]
-
-        limit = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // weight.shape.outputs)
-        size = -(-len(hidden) // -(-len(hidden) // limit)) if len(hidden) else 1
-        total = hidden.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(hidden), size):
-            span = slice(start, start + size)
-            leaves[0] = hidden.detach()[span].requires_grad_(needed[0])
-            with torch.set_grad_enabled(bool(wanted)):
-                logits = linear(leaves[0], weight, bias, adapters)
-            slopes = logits.data
-            total += backend_for(hidden.device).cross_entropy_(slopes, objective.targets[span], *objective[1:]).sum()
-            found = torch.autograd.grad(logits, [leaves[index] for index in wanted], slopes) if wanted else ()
-            for index, grad in zip(wanted, found, strict=True):
-                (grads[index] if index else grads[0][span]).add_(grad)
-            del logits, slopes
-        ctx.grads, ctx.dtypes = grads, [None if x is None else x.dtype for x in inputs]
+    def forward(ctx: Any, product: Product, objective: Objective, wanted: list[bool], *operands: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            described = spell_format(product.format), list(product.shape), product.scale
+            total, *ctx.grads = _operator(list(operands), wanted, *described, *objective)
+        else:
+            total, *ctx.grads = _loss_and_gradients(Operands(*operands), wanted, product, objective)
+        ctx.dtypes = [operand.dtype if wants else None for operand, wants in zip(operands, wanted, strict=True)]
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.grads, ctx.dtypes, strict=True)
-        return None, None, None, None, *(None if g is None else (g.float() * scale).to(dtype) for g, dtype in pairs)
+        grads = iter(ctx.grads)
+        return None, None, None, *(dtype and (next(grads).float() * scale).to(dtype) for dtype in ctx.dtypes)
+
+
+def _zeros(operands: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
+    """For the loss and each wanted gradient. Those of parameters sum over chunks, and so are fp32."""
+    dtypes = [operands[0].dtype] * 2 + [torch.float32] * 4
+    grads = [
+        x.new_zeros(x.shape, dtype=dtype) for x, dtype, wants in zip(operands, dtypes, wanted, strict=True) if wants
+    ]
+    return [operands[0].new_zeros((), dtype=torch.float32), *grads]
+
+
+def _loss_and_gradients(
+    operands: Operands, wanted: Sequence[bool], product: Product, objective: Objective
+) -> list[Tensor]:
+    (total, *grads), transform, (hidden, dropped) = (
+        _zeros(operands, wanted),
+        fit_transform(objective.probed),
+        operands[:2],
+    )
+    limit = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // product.shape.outputs)
+    size = -(-len(hidden) // -(-len(hidden) // limit)) if len(hidden) else 1
+    for start in range(0, len(hidden), size):
+        span = slice(start, start + size)
+        chunk = operands._replace(x=hidden[span], dropped=None if dropped is None else dropped[span])
+        logits, reduced = product.forward(chunk)
+        total += (
+            backend_for(hidden.device)
+            .cross_entropy_(logits, objective.targets[span], transform, objective.smoothing)
+            .sum()
+        )
+        found = product.backward(chunk, reduced, logits, wanted) if grads else ()
+        for grad, (index, part) in zip(
+            grads, ((i, part) for i, part in enumerate(found) if part is not None), strict=True
+        ):
+            (grad[span] if index < 2 else grad).add_(part)
+        del logits, found
+    return [total, *grads]
+
+
+@torch.library.custom_op("hf_moe_shard::chunked_loss", mutates_args=())
+def _operator(
+    operands: list[Tensor | None],
+    wanted: list[bool],
+    format: str,
+    shape: list[int],
+    scale: float,
+    targets: Tensor,
+    probed: Tensor,
+    smoothing: float,
+) -> list[Tensor]:
+    """Keeps the loop, whose length depends on the batch, out of a compiled graph."""
+    product, objective = Product(parse_format(format), Shape(*shape), scale), Objective(targets, probed, smoothing)
+    return _loss_and_gradients(Operands(*operands), wanted, product, objective)  # type: ignore[arg-type]
+
+
+_operator.register_fake(lambda operands, wanted, *_: _zeros(operands, wanted))

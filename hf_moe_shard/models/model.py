@@ -14,14 +14,16 @@ from ..files import staged
 from ..parallel import Collection, Sharding, Whole, is_first_rank, together
 from ..parallel.ranks import join
 from . import attention
+from .base_id import default_base_id
 from .checkpoints import Entry, check_method, gguf, open_checkpoint, packed
-from .config import MoeShardConfig, default_base_id, locate_gguf
+from .checks import check_entries, choose_formats
+from .config import MoeShardConfig, locate_gguf
 from .documents import isolate_documents
 from .layers import adopt_layers
-from .loading import check_entries, choose_formats, fill, read_matrix, report_packing, stored_matrices
+from .loading import fill, read_matrix, report_packing
 from .placement import check_training, sharding_for, shards_at_load, whole_layers
 from .quantizer import Quantizer, StoredAs
-from .structure import experts_of
+from .structure import experts_of, stored_matrices
 
 _REFUSED = (
     "quantization_config",

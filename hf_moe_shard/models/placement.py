@@ -14,6 +14,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from ..parallel import Sharding, launched_ranks
 from ..parallel.collecting import control_group
 from ..parallel.ranks import join
+from ..parallel.tensors import in_zero3
 from .config import Options
 from .structure import experts_of, layers_of
 
@@ -75,7 +76,7 @@ def check_training(model: Any) -> None:
         raise RuntimeError(
             f"This model is sharded over ranks, and nothing would reduce its gradients. {_USE_OUR_TRAINER}"
         )
-    if hasattr(first, "ds_id") or isinstance(first, DTensor):
+    if in_zero3(first) or isinstance(first, DTensor):
         raise RuntimeError(f"ZeRO-3 or FSDP has sharded this model without knowing its layers. {_USE_OUR_TRAINER}")
     if "num_processes" in PartialState._shared_state:
         check_ranks_joined(PartialState._shared_state["num_processes"])

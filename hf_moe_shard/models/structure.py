@@ -1,8 +1,10 @@
 """Finding a model's parts by what they are, since families name them differently."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
-from ..experts import Experts
+from ..experts import Experts, Stored
 from ..parallel import local_shape
 
 
@@ -67,3 +69,9 @@ def _linears(module: nn.Module, prefix: str) -> list[str]:
         if getattr(child, "stock_class", type(child)) is nn.Linear and "lora_" not in name
     )
     return [stock_name(name) for name in plain]
+
+
+def stored_matrices(model: nn.Module) -> Iterator[tuple[str, Stored, str]]:
+    for prefix, module in model.named_modules():
+        for attribute in module.layouts if isinstance(module, Stored) else ():
+            yield f"{prefix}.{attribute}", module, attribute

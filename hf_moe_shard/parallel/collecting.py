@@ -26,12 +26,12 @@ class Collection:
         while self.folder is not None and not os.path.isdir(self.folder):
             self.folder = os.path.dirname(os.path.abspath(self.folder))
 
-    def keep(self, value: Tensor) -> Tensor:
+    def keep(self, value: Tensor, copy: bool = True) -> Tensor:
         if not self.keeps:
             return torch.empty_like(value, device="meta")
         self.held += value.nbytes
         if self.held <= IN_MEMORY_BYTES or not value.nbytes or not hasattr(os, "posix_fallocate"):
-            return value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return value.to("cpu", memory_format=torch.contiguous_format, copy=copy)
         with tempfile.NamedTemporaryFile(dir=str(self.folder), prefix=".partial-") as file:
             # A full disk is then an error here, not a signal later.
             os.posix_fallocate(file.fileno(), 0, value.nbytes)

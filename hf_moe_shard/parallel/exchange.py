@@ -34,11 +34,14 @@ class Exchange:
     bytes_sent: int = 0
     """To other ranks, in forward and backward."""
 
+    @property
+    def runs(self) -> list[range]:
+        """Each rank's experts."""
+        return [owned_experts(self.experts, self.ranks.expert_size, rank) for rank in range(self.ranks.expert_size)]
+
     def __call__(self, compute: Callable[..., Tensor], tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        size, rank = self.ranks.expert_size, self.ranks.expert_group.rank()
-        starts = torch.tensor(
-            [owned_experts(self.experts, size, r).start for r in range(size + 1)], device=tokens.device
-        )
+        rank = self.ranks.expert_group.rank()
+        starts = torch.tensor([*(run.start for run in self.runs), self.experts], device=tokens.device)
         wanted = (choices >= starts[:-1, None, None]) & (choices < starts[1:, None, None])  # [ranks, T, C]
         goes, rows = wanted.any(-1), wanted.sum((1, 2))
         goes[rank] = False

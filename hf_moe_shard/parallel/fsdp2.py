@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from .sharding import Sharding
-from .tensors import expert_parameters, resident
+from .tensors import expert_parameters, resident, under_adapters
 
 
 def shard(base: Any, sharding: Sharding) -> None:
@@ -41,8 +41,7 @@ def shard(base: Any, sharding: Sharding) -> None:
 
 def _outermost_holders(module: nn.Module, owned: set[int]) -> list[nn.Module]:
     """Each experts module, with the adapter layers around it."""
-    base = module.get_base_layer() if hasattr(module, "lora_A") else module  # type: ignore[operator]
-    if any(id(parameter) in owned for parameter in base.parameters(recurse=False)):
+    if any(id(parameter) in owned for parameter in under_adapters(module).parameters(recurse=False)):
         return [module]
     return [found for child in module.children() for found in _outermost_holders(child, owned)]
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .exchange import stage
@@ -36,7 +35,7 @@ class Slice(NamedTuple):
     def cut(self, values: Tensor, first: int = 0) -> Tensor:
         """`values` hold the tensor's elements from number `first` on, at least through this slice."""
         own = values.reshape(-1)[self.span.start - first : self.span.stop - first]
-        return F.pad(own, (0, self.size - len(own))).clone()
+        return torch.cat([own, own.new_zeros(self.size - len(own))])
 
 
 def slice_of(parameter: Tensor) -> Slice | None:

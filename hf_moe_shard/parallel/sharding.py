@@ -11,7 +11,7 @@ from ..experts import Experts
 from . import resting
 from .exchange import Exchange
 from .ranks import Ranks
-from .tensors import expert_parameters
+from .tensors import expert_parameters, in_zero3
 
 
 @dataclass
@@ -60,8 +60,4 @@ class Sharding:
             resting.wake(list(unit.parameters()), name)
             for parameter in unit.parameters():
                 parameter.data = parameter.data.contiguous()
-            yield unit.to(self.ranks.device) if not any(map(_is_taken, unit.parameters())) else unit
-
-
-def _is_taken(parameter: nn.Parameter) -> bool:
-    return hasattr(parameter, "ds_id")
+            yield unit.to(self.ranks.device) if not any(map(in_zero3, unit.parameters())) else unit

@@ -9,17 +9,20 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..experts import Experts
 from .exchange import Exchange, stage
-from .ranks import owned_experts
 from .resting import Slice, assemble, slice_of
+
+
+def in_zero3(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def under_adapters(module: Any) -> Any:
+    return module.get_base_layer() if hasattr(module, "lora_A") else module
 
 
 def flat_slice(parameter: Any) -> Slice | None:
     """ZeRO-3 cuts a parameter just as a resting one is cut."""
-    return (
-        Slice(tuple(parameter.ds_shape), parameter.ds_process_group)
-        if hasattr(parameter, "ds_id")
-        else slice_of(parameter)
-    )
+    return Slice(tuple(parameter.ds_shape), parameter.ds_process_group) if in_zero3(parameter) else slice_of(parameter)
 
 
 def local_shape(parameter: Tensor) -> tuple[int, ...]:
@@ -39,7 +42,7 @@ def expert_parameters(model: nn.Module) -> dict[str, Exchange]:
     """The parameters whose first dimension is this rank's run of experts, with their layer's exchange."""
     found: dict[str, Any] = {}
     for name, module in model.named_modules():
-        base: Any = module.get_base_layer() if hasattr(module, "lora_A") else module
+        base = under_adapters(module)
         if isinstance(base, Experts) and isinstance(base.exchange, Exchange):
             own = (
                 base.per_expert
@@ -85,17 +88,17 @@ class Whole:
     def write(self, name: str, value: Tensor) -> None:
         parameter, part = self.tensors[name], self.shard(name, value)
         resident(parameter).copy_(resident(part))
-        if hasattr(parameter, "ds_id"):
+        if in_zero3(parameter):
             from . import zero3
 
             zero3.after_write(parameter, part)
 
 
 def _all_experts(value: Tensor, exchange: Exchange, name: str) -> Tensor:
-    size = exchange.ranks.expert_size
-    counts = [len(owned_experts(exchange.experts, size, rank)) for rank in range(size)]
     padded = value.flatten(1).contiguous()
-    everyone = padded.new_empty(size, *padded.shape)
+    everyone = padded.new_empty(exchange.ranks.expert_size, *padded.shape)
     with stage(f"gather: {name}"):
         dist.all_gather_into_tensor(everyone.flatten(0, 1), padded, group=exchange.ranks.expert_group)
-    return torch.cat([part[:count] for part, count in zip(everyone, counts, strict=True)]).view(-1, *value.shape[1:])
+    return torch.cat([part[: len(run)] for part, run in zip(everyone, exchange.runs, strict=True)]).view(
+        -1, *value.shape[1:]
+    )

@@ -68,15 +68,19 @@ def complete_config(config: dict[str, Any], model: nn.Module, base: Any, shardin
     units = [base.get_submodule(name) for name in sharding.units]
     layer = max(size(unit.parameters()) for unit in units)
     trained = max(size(p for p in unit.parameters() if p.requires_grad) for unit in units)
-    zero = config["zero_optimization"]
-    one_layer_ahead = {
+    zero, on_cpu = config["zero_optimization"], sharding.ranks.device.type == "cpu"
+    by_layer = {
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
         "stage3_prefetch_bucket_size": layer // 2,
         "stage3_max_live_parameters": 2 * layer,
         "reduce_bucket_size": max(1024, min(2 * trained, 1 << 27)),
+        # The optimizer copies a whole sub-group's gradients into a new buffer.
+        "sub_group_size": 1 << 22 if on_cpu else 1 << 26,
+        # Gloo's reduce-scatter is an all-reduce between copies.
+        "reduce_scatter": not on_cpu,
     }
-    zero.update({key: value for key, value in one_layer_ahead.items() if zero.get(key, "auto") == "auto"})
+    zero.update({key: value for key, value in by_layer.items() if zero.get(key, "auto") == "auto"})
     # It patches F.linear for every model in the process, and our layers never call that.
     zero["memory_efficient_linear"] = False
     config["zero_force_ds_cpu_optimizer"] = False
@@ -120,6 +124,14 @@ def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
             set_z3_leaf_module(unit, True)
             unit.register_forward_pre_hook(_check_leaf_input)
         deepspeed.zero.Init(module=unit, mem_efficient_linear=False)
+    base.register_forward_hook(_release_prefetched)
+
+
+def _release_prefetched(base: nn.Module, *_: Any) -> None:
+    """DeepSpeed ends every forward by prefetching for a backward, even one that records no gradients."""
+    trained = (parameter for parameter in base.parameters() if hasattr(parameter, "_z3_optimizer"))
+    if not torch.is_grad_enabled() and (parameter := next(trained, None)) is not None:
+        parameter._z3_optimizer._partition_all_parameters()
 
 
 def _check_leaf_input(leaf: nn.Module, inputs: tuple) -> None:
@@ -155,7 +167,7 @@ def _state_slice(parameter: Any, key: str | None) -> Tensor:
 def read_state(parameter: Any) -> dict[str, Any]:
     """This rank's part of the optimizer's state for a parameter; `master` is the fp32 copy of a 16-bit one."""
     _, state, _, _ = _flat(parameter)
-    own = {key: _state_slice(parameter, key) if _is_elementwise(value) else value for key, value in state.items()}
+    own = {key: _state_slice(parameter, key) if is_elementwise(value) else value for key, value in state.items()}
     return own | ({} if parameter.dtype == torch.float32 else {"master": _state_slice(parameter, None)})
 
 
@@ -163,7 +175,7 @@ def write_state(parameter: Any, saved: dict[str, Any]) -> None:
     flat, state, _, _ = _flat(parameter)
     from_torch = type(parameter._z3_optimizer.optimizer).__module__.startswith("torch.")
     for key, value in saved.items():
-        if _is_elementwise(value):
+        if is_elementwise(value):
             _state_slice(parameter, None if key == "master" else key).copy_(value)
         elif value is not None:
             fused = parameter._z3_optimizer.optimizer.defaults.get("fused")
@@ -172,5 +184,5 @@ def write_state(parameter: Any, saved: dict[str, Any]) -> None:
             )
 
 
-def _is_elementwise(value: Any) -> bool:
+def is_elementwise(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0

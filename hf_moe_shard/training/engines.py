@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -13,6 +14,8 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from ..models import MoeShardModel
 from ..models.placement import check_ranks_joined, launcher_engine, sharding_for
 from ..parallel import fsdp2, launched_ranks, zero3
+from . import optimizer_state
+from .master_weights import MasterWeights
 
 _ELEMENTWISE = {"Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax"}
 
@@ -101,7 +104,24 @@ class Engines:
         kind = type(getattr(optimizer, "optimizer", optimizer))
         if self.engine and not (kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.")):
             raise ValueError(f"{kind.__name__} cannot train shards exactly; use one of torch's {sorted(_ELEMENTWISE)}")
+        if self.engine != "zero3":
+            self._keep_master_weights(optimizer_state.innermost(optimizer))
         return optimizer
+
+    def _keep_master_weights(self, optimizer: Any) -> None:
+        """An adapter's factors are in 16 bits only if the user asked for that, to save memory."""
+        trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
+        narrow = {name: p for name, p in trained if p.element_size() == 2 and ".lora_" not in name}
+        if hasattr(optimizer, "master_weights"):
+            optimizer.master_weights.is_current = False
+        elif narrow and type(optimizer).__module__.startswith("torch.") and not self.args.fp16:
+            optimizer.master_weights = MasterWeights(optimizer, narrow.values())
+        elif narrow:
+            warnings.warn(
+                f"{type(optimizer).__name__} will update {min(narrow)} and {len(narrow) - 1} more in 16 bits, which "
+                "may round small steps away. Load the model with dtype='float32', or use one of torch's optimizers.",
+                stacklevel=2,
+            )
 
     def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
         # Accelerate leaves mixed precision to DeepSpeed, which would narrow the weights to get it.

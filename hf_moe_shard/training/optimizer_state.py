@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..parallel import Collection, Whole, zero3
+from ..parallel.tensors import in_zero3
+from ..parallel.zero3 import is_elementwise
+from .master_weights import STATE_KEY
 
 
 def innermost(optimizer: Any) -> Any:
@@ -27,9 +30,13 @@ def collect(model: nn.Module, optimizer: Any, groups: list[list[str]], collectio
     for names, settings in zip(groups, (optimizer.param_groups[0], optimizer.param_groups[-1]), strict=True):
         for number, name in enumerate(names, index):
             parameter = whole.tensors[name]
-            own = zero3.read_state(parameter) if hasattr(parameter, "ds_id") else optimizer.state.get(parameter, {})
+            own = (
+                zero3.read_state(parameter)
+                if in_zero3(parameter)
+                else optimizer.state.get(_updated(optimizer, parameter), {})
+            )
             state[number] = {
-                key: collection.keep(whole.read(name, value)) if _has_elements(value) else _copied(value)
+                key: collection.keep(whole.read(name, value)) if is_elementwise(value) else _copied(value)
                 for key, value in sorted(own.items())
             }
         kept = {key: value for key, value in settings.items() if not key.startswith(("_", "params"))}
@@ -49,17 +56,18 @@ def restore(model: nn.Module, optimizer: Any, groups: list[list[str]], saved: di
     for name, number in numbers.items():
         parameter = whole.tensors[name]
         own = {
-            key: whole.shard(name, value) if _has_elements(value) else _copied(value)
+            key: whole.shard(name, value) if is_elementwise(value) else _copied(value)
             for key, value in saved["state"].get(number, {}).items()
         }
-        if hasattr(parameter, "ds_id"):
+        if in_zero3(parameter):
             zero3.write_state(parameter, own)
         elif own:
-            own.pop("master", None)
+            if (updated := _updated(optimizer, parameter)) is parameter:
+                own.pop(STATE_KEY, None)
             device = parameter.device if optimizer.defaults.get("fused") else "cpu"
-            optimizer.state[parameter] = {
-                key: value.to(parameter.dtype, copy=True)
-                if _has_elements(value)
+            optimizer.state[updated] = {
+                key: value.to(updated.dtype, copy=True)
+                if is_elementwise(value)
                 else torch.tensor(float(value), device=device)
                 for key, value in own.items()
             }
@@ -75,8 +83,10 @@ def fit_scheduler(saved: dict[str, Any], groups: int) -> dict[str, Any]:
     return saved | {key: saved[key][:1] * groups for key in lists if key in saved and len(saved[key]) != groups}
 
 
-def _has_elements(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0
+def _updated(optimizer: Any, parameter: Tensor) -> Tensor:
+    """The tensor that the optimizer holds for a parameter."""
+    masters = getattr(optimizer, "master_weights", None)
+    return masters.copies.get(parameter, parameter) if masters else parameter
 
 
 def _copied(value: Any) -> Any:

@@ -12,9 +12,8 @@ from transformers import AutoModelForCausalLM
 from ..experts import Experts
 from ..formats import NF4
 from ..models.config import locate_gguf
-from ..models.loading import stored_matrices
 from ..models.loss import CHUNK_LOGITS
-from ..models.structure import attention_linears, body_linears, experts_of, layers_of
+from ..models.structure import attention_linears, body_linears, experts_of, layers_of, stored_matrices
 
 RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
@@ -116,18 +115,16 @@ class Planner:
         trained_others = s.rank * sum(map(sum, self.attention))
         if s.full_finetune:
             trained_experts, trained_others = self.values["experts"], self.values["dense"] + self.values["rest"]
-        trained, state = (
-            (trained_experts + trained_others) / shards,
-            self.item if s.full_finetune and not s.sharded else 4,
-        )
+        trained = (trained_experts + trained_others) / shards
+        # A gradient and Adam's two moments. ZeRO-3 and 16-bit weights add a master copy and a second gradient.
+        state = 20 if s.sharded else 18 if s.full_finetune and self.item == 2 else 12
         gathered = (
             2 * (own_experts + size["dense"]) / self.layers + size["rest"] + 12 * trained * replicas / self.layers
         )
         memory = {
             "weights": sum(size.values()) / shards + (gathered if s.sharded else 0),
             "adapters": 0 if s.full_finetune else 4 * trained,
-            # A gradient and Adam's two moments; ZeRO-3 adds a master copy and a second gradient buffer.
-            "optimizer": state * trained * (5 if s.sharded else 3),
+            "optimizer": state * trained,
             "activations": SLACK * self._activations(s),
             "runtime": RUNTIME_BYTES[s.device],
         }
@@ -170,7 +167,8 @@ class Planner:
         passing = self.item * chosen * (2 * hidden + first.outputs)
         held = self.item * hidden * self.layers + kept if s.checkpointing else kept * self.layers
         logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item
-        return s.tokens * (held + passing) + logits
+        parts = max(1, s.tokens // self.experts[0].part_tokens(chosen)) if s.device == "cpu" else 1
+        return s.tokens * (held + passing / parts) + logits
 
     def recommend(self, wanted: Setting, limit: float) -> Setting | None:
         """The most exact format that fits, at the fullest rank, in the layout that sends least."""

@@ -12,7 +12,6 @@ from transformers import TrainerCallback
 
 from ..models.structure import experts_of
 from ..parallel.exchange import Exchange
-from ..parallel.ranks import owned_experts
 
 
 class RoutingCounts(TrainerCallback):
@@ -78,8 +77,7 @@ class RoutingCounts(TrainerCallback):
 
 
 def _by_rank(row: Tensor, exchange: Exchange) -> Tensor:
-    size = exchange.ranks.expert_size
-    return torch.stack([part.sum() for part in row.split([len(owned_experts(len(row), size, r)) for r in range(size)])])
+    return torch.stack([row[run.start : run.stop].sum() for run in exchange.runs])
 
 
 def _imbalance(rows: list[Tensor]) -> float:

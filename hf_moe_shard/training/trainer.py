@@ -1,7 +1,6 @@
 """`MoeTrainer`, and the mixin that gives any `Trainer` subclass the same."""
 
 import os
-import warnings
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -64,16 +63,8 @@ class MoeTrainerMixin(Publishing):
     def _check_what_trains(self) -> None:
         if self.model is not base_of(self.model):
             check_frozen(self.model)
-        trained = {name: p.element_size() for name, p in self.model.named_parameters() if p.requires_grad}
-        if not trained:
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise ValueError("Nothing would train: to go on training an adapter, load it with is_trainable=True")
-        narrow = [name for name, size in trained.items() if size == 2 and ".lora_" not in name]
-        if narrow and self.engine != "zero3":
-            warnings.warn(
-                f"{narrow[0]} and {len(narrow) - 1} more train in 16 bits, which rounds small updates away. "
-                "Load the model with dtype='float32', and pass bf16=True for speed.",
-                stacklevel=3,
-            )
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         mask = None if self.model.config.is_encoder_decoder else inputs.get("attention_mask")

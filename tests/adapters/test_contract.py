@@ -4,14 +4,17 @@ import re
 import pytest
 import torch
 from datasets import Dataset
-from peft import PeftModel, get_peft_model
+from peft import PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeTrainerMixin, load_adapter
 from hf_moe_shard.adapters import AdapterError, SavedAdapter
-from hf_moe_shard.models.config import default_base_id
+from hf_moe_shard.adapters.saving import file_keys
+from hf_moe_shard.models.base_id import default_base_id
 from tests.families import EXPERTS, adapt, adapt_stock, load, load_stock, logits_of, tiny_tokenizer
+from tests.gguf_files import wide, write_gguf
+from tests.packers import quantize_checkpoint
 from tests.runs import arguments
 
 NF4 = {"expert_format": "nf4"}
@@ -241,3 +244,37 @@ def test_default_base_ids(tmp_path):
 def test_transformers_own_way_to_load_an_adapter_names_ours(checkpoint):
     with pytest.raises(ValueError, match=r"hf_moe_shard\.load_adapter"):
         load(checkpoint()).load_adapter("anything")
+
+
+def test_the_contract_records_each_formats_parameters(checkpoint, tmp_path):
+    write_gguf(checkpoint(**wide("qwen3_moe")), tmp_path, {"ffn_down_exps": "Q6_K"})
+    bases = [
+        (load(checkpoint(), torch.bfloat16), {"name": "float", "dtype": "bfloat16"}),
+        (
+            load(quantize_checkpoint(checkpoint(), tmp_path / "awq", "awq")[0]),
+            {"name": "int4", "group_size": 32, "scale_dtype": "float16", "ordered_rows": 0},
+        ),
+        (load(tmp_path, gguf_file="model.gguf"), {"name": "gguf", "type": "Q6_K"}),
+    ]
+    for base, expected in bases:
+        adapt(base).save_pretrained(tmp_path / "adapter")
+        assert SavedAdapter.read(tmp_path / "adapter").contract["targets"][DOWN]["format"] == expected
+
+
+def test_a_base_whose_bias_trains_is_refused_and_packed_scales_cannot_train(checkpoint, tmp_path):
+    model = adapt(load(checkpoint("gpt_oss"), **NF4))
+    experts = model.get_base_model().model.layers[0].mlp.experts.get_base_layer()
+    with pytest.raises(RuntimeError, match="floating point"):
+        experts.down_proj.requires_grad_()
+    experts.down_proj_bias.requires_grad_()
+    with pytest.raises(AdapterError, match=r"not frozen: .*down_proj_bias"):
+        model.save_pretrained(tmp_path / "adapter")
+    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize("name", ["default", "second"])
+def test_the_files_keys_are_the_ones_that_peft_gives(checkpoint, name):
+    model = get_peft_model(load(checkpoint()), ExpertLoraConfig(target_router=True), name)
+    model.add_adapter("other", ExpertLoraConfig(target_router=True))
+    names = {key: key for key in model.state_dict()}
+    assert file_keys(model, name, False) == get_peft_model_state_dict(model, names, name, save_embedding_layers=False)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from peft import LoraConfig, LoraModel, PeftModel, get_peft_model, prepare_model_for_kbit_training
 
 from hf_moe_shard import ExpertLoraConfig, load_adapter
 from hf_moe_shard.experts.grouped_linear import Grouping, Lora, grouped_linear
+from hf_moe_shard.experts.rowwise import drop
 from hf_moe_shard.formats import float_weight
 from hf_moe_shard.kernels import backend_for
 from tests.families import EXPERTS, FAMILIES, adapt, adapt_stock, batch, load, load_stock, logits_of
@@ -61,7 +61,7 @@ def test_dropout_and_a_second_adapter_against_a_plain_loop():
     torch.manual_seed(1)
     out = grouped_linear(x, float_weight(weight), grouping, adapters=[Lora(a, b, 0.5, 0.3), Lora(other_a, other_b, 2)])
     torch.manual_seed(1)
-    dropped = F.dropout(x, 0.3)
+    dropped = x * (drop(torch.ones_like(x), 0.3) != 0) / 0.7
     expected = torch.stack([
         sum((weight[e] + 2 * other_b[e] @ other_a[e]) @ x[t] + 0.5 * b[e] @ a[e] @ dropped[t] for e in choices[t])
         for t in range(9)

@@ -9,7 +9,7 @@ import torch
 from hf_moe_shard.formats import GGUF, NF4, Joined, Shape, Weight, float_weight
 from hf_moe_shard.kernels import BACKEND_VARIABLE, LogitTransform, eager_backend
 from hf_moe_shard.kernels.ops import TRACED
-from tests.families import EXPERTS, adapt, load
+from tests.families import EXPERTS, adapt, batch, load
 from tests.weights import make_weight
 
 CPU = torch.device("cpu")
@@ -32,6 +32,18 @@ def test_an_adapted_layer_is_one_graph_for_any_number_of_tokens(checkpoint):
             outputs = [run(x, choices, weights) for run in (compiled, layer)]
         torch.testing.assert_close(*outputs)
         torch.testing.assert_close(*(torch.autograd.grad(out, leaves, grad) for out in outputs))
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj", "lm_head"]], ids=["usual", "head"])
+def test_a_training_step_with_its_loss_is_one_graph(checkpoint, targets):
+    base = load(checkpoint("granitemoe", num_hidden_layers=1, tie_word_embeddings=False), expert_format="nf4")
+    model = adapt(base, target_modules=targets).train()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for step, length in enumerate((9, 12, 17)):
+        with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
+            outputs = [run(**batch(length=length), use_cache=False) for run in (compiled, model)]
+        torch.testing.assert_close(*((out.loss, torch.autograd.grad(out.loss, leaves), out.logits) for out in outputs))
 
 
 def test_the_other_ops_trace():

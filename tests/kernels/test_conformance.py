@@ -100,6 +100,17 @@ def test_outer(backend, device, dtype, outputs, inputs):
     assert_close(backend.outer(left, right[:20]), (left.double().T @ right[:20].double())[None], dtype)
 
 
+@pytest.mark.parametrize("counts", [[300, 0, 1, 90], [9, 0]], ids=["many-rows", "few-rows"])
+def test_a_weights_gradient_in_its_own_dtype(backend, device, dtype, counts):
+    left, right = (torch.randn(sum(counts), width, device=device).to(dtype) for width in (70, 131))
+    picks = torch.randperm(sum(counts), device=device).int()
+    out = backend.outer(left, right, offsets_of(counts, device), gather_right=picks, out_dtype=dtype)
+    pairs = zip(left.split(counts), right[picks].split(counts), strict=True)
+    assert out.dtype == dtype
+    assert_close(out, torch.stack([a.double().T @ b.double() for a, b in pairs]), dtype)
+    assert_close(backend.outer(left, right, out_dtype=dtype), (left.double().T @ right.double())[None], dtype)
+
+
 @given(tokens=st.integers(0, 40), per_token=st.integers(1, 4), experts=st.integers(1, 9), seed=st.integers(0, 99))
 def test_route_and_combine(backend, device, tokens, per_token, experts, seed):
     torch.manual_seed(seed)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 
+from hf_moe_shard.experts import routed
 from tests.families import FAMILIES, adapt, batch, load, load_stock
 
 PACKINGS = {
@@ -105,3 +106,9 @@ def test_generate(checkpoint, tmp_path, family):
     prompt = {"input_ids": batch()["input_ids"], "attention_mask": batch()["attention_mask"].flip(1)}
     tokens = [model.eval().generate(**prompt, max_new_tokens=6, do_sample=False) for model in (ours, stock)]
     assert torch.equal(*tokens)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_a_long_batch_in_parts(checkpoint, monkeypatch, family):
+    monkeypatch.setattr(routed, "PART_ROWS", 3)
+    assert_same_step(load(checkpoint(family)), load_stock(checkpoint(family)))

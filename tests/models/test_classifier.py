@@ -3,7 +3,7 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification as Classifier
-from transformers import DataCollatorWithFlattening
+from transformers import AutoTokenizer, DataCollatorWithFlattening, Qwen3MoeForSequenceClassification
 from trl import RewardConfig, RewardTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, MoeTrainer, MoeTrainerMixin, load_adapter
@@ -106,3 +106,23 @@ def test_reward_training(checkpoint, tmp_path):
     )
     trainer.train()
     assert trainer.state.log_history[-2]["accuracy"] == 1
+
+
+@pytest.mark.parametrize("expert_format", ["auto", "nf4"])
+def test_stock_code_refuses_a_head_that_it_would_pool_wrongly(checkpoint, tmp_path, expert_format):
+    ours = adapt(load(checkpoint(), auto=Classifier, pooling="mean", num_labels=3, expert_format=expert_format)).eval()
+    inputs, adapter = batch() | {"labels": None}, tmp_path / "adapter"
+    expected = ours(**inputs).logits
+    ours.save_pretrained(adapter)
+    main(["merge", str(adapter), "--output", str(tmp_path / "command"), "--expert_format", expert_format])
+    ours.merge_and_unload().save_pretrained(tmp_path / "python")
+
+    reason = "with mean pooling, which needs hf_moe_shard"
+    with pytest.raises(ValueError, match=reason):
+        PeftModel.from_pretrained(load_stock(checkpoint(), auto=Classifier, num_labels=3), adapter)
+    for merged in (tmp_path / "command", tmp_path / "python"):
+        for stock in (Classifier, Qwen3MoeForSequenceClassification):
+            with pytest.raises(ValueError, match=reason):
+                stock.from_pretrained(merged)
+        torch.testing.assert_close(load(merged, auto=Classifier)(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path / "command").eos_token == "</s>"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from hf_moe_shard import MoeShardConfig
+from hf_moe_shard import MoeShardConfig, Session
 from hf_moe_shard.models.checkpoints import CheckpointError, gguf
 from tests.families import load, load_stock, logits_of
 from tests.gguf_files import ARCHITECTURES, wide, write_gguf
@@ -99,3 +99,14 @@ def test_a_damaged_header_is_read_or_refused(source, tmp_path):
 
     damage()
     assert refused
+
+
+def test_the_header_is_read_once_and_a_session_reports_where_it_runs(source, tmp_path, monkeypatch):
+    write_gguf(source(), tmp_path)
+    reads, reader = [], gguf.file._Reader
+    monkeypatch.setattr(gguf.file, "_Reader", lambda data: reads.append(1) or reader(data))
+    model = open_gguf(tmp_path)
+    session = Session(model, compiled=False)
+    session.generate([3, 4], 2)
+    assert reads == [1]
+    assert (session.device.type, session.context_length) == ("cpu", model.config.max_position_embeddings)

@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, pipeline
 
 from hf_moe_shard import MoeShardConfig
+from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.models.structure import experts_of
 from tests.families import FAMILIES, adapt, batch, load, load_stock, logits_of, tiny_config
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, peak_growth_of
 
 ALL_NF4 = {"expert_format": "nf4", "dense_format": "nf4", "nf4_double_quant": True}
 
@@ -32,17 +33,12 @@ def test_a_four_bit_load_packs_the_experts_and_says_so(checkpoint, family, caplo
 
 
 def peak_growth(path):
-    def kilobytes(field):
-        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
-
     def load_packed():
         return load(path, torch.bfloat16, expert_format="nf4")
 
     load_packed()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS:")
-    model = load_packed()
-    return (kilobytes("VmHWM:") - before) * 1024, sum(p.nbytes for p in model.parameters())
+    growth, model = peak_growth_of(load_packed)
+    return growth, sum(p.nbytes for p in model.parameters())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -198,3 +194,40 @@ def test_the_config_is_the_familys_own(checkpoint):
     )
     assert isinstance(config, MoeShardConfig) and isinstance(config, type(stock))
     assert config.to_dict() == stock.to_dict()
+
+
+def test_changing_mapped_weights_reaches_neither_the_file_nor_another_model(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("granitemoe"), tmp_path, dirs_exist_ok=True)
+    changed, other = load(tmp_path), load(tmp_path)
+    before = logits_of(other)
+    for parameter in changed.parameters():
+        parameter.data *= 2
+    assert torch.equal(logits_of(load(tmp_path)), before)
+    changed.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(other), before)
+    assert torch.equal(logits_of(load(tmp_path)), logits_of(changed))
+
+
+@pytest.mark.parametrize(
+    ("stage", "module", "weight"),
+    [
+        ("layer", "model.layers.1.mlp.experts", "down_proj"),
+        ("layer", "model.layers.0.self_attn.k_proj", "weight"),
+        ("head", "lm_head", "weight"),
+    ],
+)
+def test_an_error_while_running_names_its_stage_and_layer(checkpoint, stage, module, weight):
+    model = load(checkpoint())
+    broken = model.get_parameter(f"{module}.{weight}")
+    broken.data = broken.data[..., 1:]
+    with pytest.raises(ValueError, match=f"{stage}: this was raised in {module}$"):
+        model.train()(**batch())
+
+
+def test_a_snapshots_commit_is_recorded_beside_the_hub_id(checkpoint, tmp_path):
+    snapshot = shutil.copytree(checkpoint(), tmp_path / "models--team--model/snapshots" / ("c" * 40))
+    adapt(load(snapshot)).save_pretrained(tmp_path / "adapter")
+    contract = SavedAdapter.read(tmp_path / "adapter").contract
+    assert (contract["base_id"], contract["base_revision"]) == ("team/model", "c" * 40)
+    with pytest.raises(ValueError, match="base_id must not be empty"):
+        load(snapshot, base_id=" ")

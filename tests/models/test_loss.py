@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hf_moe_shard import ExpertLoraConfig
 from hf_moe_shard.kernels import LogitTransform
 from hf_moe_shard.models import loss
 from tests.families import VOCABULARY, adapt, batch, load, load_stock
@@ -85,4 +86,21 @@ def test_a_label_outside_the_vocabulary(checkpoint, label):
 def test_the_familys_transform_is_recognised_or_refused():
     probe = torch.tensor([[loss._PROBE]])
     assert loss.fit_transform(torch.tanh(probe * 0.5 / 30) * 30) == pytest.approx(LogitTransform(0.5, 30))
-    assert loss.fit_transform(probe.clamp(-5, 5)) is None
+    with pytest.raises(NotImplementedError, match=r"^head: .*skip_logits=False"):
+        loss.fit_transform(probe.clamp(-5, 5))
+
+
+@pytest.mark.parametrize(("names", "dropout"), [(["default"], 0.3), (["default", "second"], 0.0)])
+def test_a_head_with_dropout_or_two_adapters(checkpoint, names, dropout):
+    head_only = {"target_modules": ["lm_head"], "target_parameters": [], "lora_dropout": dropout}
+    model, inputs = adapt(load(checkpoint()), **head_only).train(), batch()
+    model.add_adapter("second", ExpertLoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **head_only))
+    model.base_model.set_adapter(names)
+    model.get_input_embeddings().requires_grad_()
+    leaves, results = [p for p in model.parameters() if p.requires_grad], []
+    for skip_logits in (True, False):
+        torch.manual_seed(1)
+        # With every position labelled, both ways draw one mask.
+        value = model(inputs["input_ids"], shift_labels=inputs["input_ids"], skip_logits=skip_logits).loss
+        results.append((value, torch.autograd.grad(value, leaves)))
+    torch.testing.assert_close(*results)

@@ -7,7 +7,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from hf_moe_shard.models.loading import stored_matrices
+from hf_moe_shard.models.structure import stored_matrices
 from tests.families import adapt, load, load_stock, logits_of
 from tests.models.test_against_stock import assert_same_step
 from tests.packers import PACKERS, quantize_checkpoint, write_pair

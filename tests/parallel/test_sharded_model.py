@@ -1,7 +1,10 @@
 """Memory, inference, awkward routing and refusals, on real ranks."""
 
+import ctypes
 import os
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +17,11 @@ from hf_moe_shard.models.checkpoints import entries
 from hf_moe_shard.models.structure import experts_of, layers_of
 from hf_moe_shard.parallel import local_shape, resident
 from tests.families import adapt, batch, load, logits_of, tiny_tokenizer
-from tests.ranks import RankError, on_ranks
+from tests.ranks import RankError, on_ranks, peak_growth_of
 from tests.runs import OnStep, Run, arguments, assert_same_run, examples, train
 
 NF4 = {"expert_format": "nf4"}
+M_MMAP_THRESHOLD = -3
 
 
 def resident_bytes(model):
@@ -65,8 +69,30 @@ def test_each_rank_holds_its_share_and_one_layer(checkpoint, tmp_path, engine):
         assert {key: figures[key] for key in totals} == pytest.approx({k: n / 4 for k, n in totals.items()}, rel=0.05)
         assert figures["gathers"] == 0
         assert 1 <= max(figures["whole"]) <= 2, str(figures["whole"])
-        # After training, ZeRO-3 ends a forward by prefetching for the backward that it expects.
-        assert figures["whole"][-1] <= (2 if engine == "zero3" else 0)
+        assert figures["whole"][-1] == 0
+
+
+def peak_growth(warm_up, run):
+    """From before loading to the end of training, in bytes. A tiny run first loads the libraries and kernels."""
+    # Otherwise the allocator keeps what is freed, and the figure says little about the model.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+    warm_up.trainer().train()
+    return peak_growth_of(lambda: run.trainer().train())[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_a_ranks_peak_is_its_share_plus_a_few_layers(checkpoint, tmp_path, engine):
+    layers = 24
+    path = checkpoint(hidden_size=128, moe_intermediate_size=512, num_experts=16, num_hidden_layers=layers)
+    options = {"expert_parallel_size": 2, "engine": engine}
+    # ZeRO-3 starts to prefetch in the third step.
+    args = {"gradient_checkpointing": True, "max_steps": 3, "gradient_accumulation_steps": 1}
+    run = Run(path, tmp_path, options, {"r": 1}, args)
+    total = Path(path, "model.safetensors").stat().st_size
+    for growth in on_ranks(4, peak_growth, replace(run, path=checkpoint()), run):
+        print(f"peak: a quarter of the model and {(growth - total / 4) / (total / layers):.1f} layers")
+        assert total / 4 <= growth <= total / 4 + 5 * total / layers
 
 
 def infer(run, adapter, rank=None):
@@ -226,3 +252,19 @@ def test_a_sharded_packed_model_saves_whole(checkpoint, tmp_path):
     expected = logits_of(load(checkpoint("granitemoe"), **NF4))
     torch.testing.assert_close(on_ranks(4, save_base, checkpoint("granitemoe"), tmp_path)[3], expected)
     assert torch.equal(logits_of(load(tmp_path)), expected)
+
+
+def outlive_the_other_rank(path, experts):
+    model = load(path, expert_parallel_size=experts, engine="fsdp2")
+    layer, inputs = model.model.layers[1], (torch.randn(3, 64), torch.tensor([[0, 5]] * 3), torch.ones(3, 2))
+    dist.barrier()
+    if dist.get_rank():
+        os._exit(1)
+    layer.mlp.experts(*inputs) if experts > 1 else layer(inputs[0][None])
+
+
+@pytest.mark.parametrize(
+    ("experts", "message"), [(1, "gather: model.layers.1 "), (2, "exchange: model.layers.1.mlp.experts ")]
+)
+def test_a_failed_collective_names_its_stage_and_layer(checkpoint, experts, message):
+    assert message in str(on_ranks(2, outlive_the_other_rank, checkpoint(), experts, may_fail=True, timeout=60)[0])

@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...formats import NF4, Float, PackedFormat, Weight, float_weight
 from ...formats.nf4 import LEVELS, midpoints
-from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path
+from ..memory import empty_on_cpu
+from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path, spans
 from . import rowwise
 from .attention import Heads, Sizes, attention, scratch_floats
-from .decoders import NOTHING, readable, stored
-from .matmul import FEW_ROWS, Product, grouped_matmul
+from .decoders import NOTHING, column_step, readable, stored
+from .dropout import dropout
+from .matmul import FEW_ROWS, TASK_ROWS, Product, grouped_matmul
 from .outer import grouped_outer
 from .packing import nearest_nibbles
 from .panels import MAX_COLUMNS, MAX_DEPTH, narrow_rows, narrow_run_bytes
 from .rows import ABSENT, Matrix, matrix, pointer
 from .target import AVX2, KINDS
+from .transposing import transpose as transpose_squares
 
 _NO_PRODUCT = Product(ABSENT, NOTHING, False, 0, MAX_DEPTH)
-_HUGE_BYTES = 4 << 20
+_WIDE = 64
 _NF4_BOUNDS = midpoints(LEVELS)
 
 
@@ -96,10 +98,13 @@ class NumbaBackend(Backend):
                 raise ValueError(f"A LoRA factor of shape {tuple(factor.shape)} does not fit {tuple(weight.shape)}")
             update = Product(matrix(reduced), stored(factor), transpose, rank, _depth_block(transpose))  # type: ignore[arg-type]
         bias = None if bias is None else _floats(bias).view(experts, columns)
-        column_block = MAX_COLUMNS if along_depth else MAX_COLUMNS // 2
+        # Wide blocks stream best, but every thread needs a few tasks.
+        few_tasks = experts * columns < 4 * MAX_COLUMNS * torch.get_num_threads()
+        wide = along_depth and not (few_tasks and column_step(weight.format) < MAX_COLUMNS)
+        task = TASK_ROWS if columns >= _WIDE else TASK_ROWS // 10, MAX_COLUMNS if wide else MAX_COLUMNS // 2
         biases = ABSENT if bias is None else matrix(bias)
         grouped_matmul(
-            main, update, biases, matrix(out), pointer(offsets), experts, rows, columns, column_block, row_width=depth
+            main, update, biases, matrix(out), pointer(offsets), experts, rows, columns, task, row_width=depth
         )
         return out
 
@@ -111,10 +116,21 @@ class NumbaBackend(Backend):
         *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         left, right = _floats(left), _floats(right)
         experts, rows = 1 if offsets is None else len(offsets) - 1, len(left if gather_left is None else gather_left)
-        out = left.new_empty((experts, left.shape[1], right.shape[1]), dtype=torch.float32)
+        out = _empty(left, experts * left.shape[1], right.shape[1], out_dtype).view(experts, left.shape[1], -1)
+        if AVX2 and out_dtype != torch.float32 and min(*out.shape[1:], rows // experts) >= _WIDE:
+            # A 16-bit weight's gradient: the matmul's integer tile is twice as fast, which repays a transposition.
+            if offsets is not None:
+                out.index_fill_(0, (offsets.diff() == 0).nonzero()[:, 0], 0)
+            for expert, span in spans(offsets, rows):
+                a, b = (
+                    x[span] if at is None else x[at[span]] for x, at in ((left, gather_left), (right, gather_right))
+                )
+                out[expert] = self.matmul(self.transposed(a), float_weight(b), transpose=True, out_dtype=out_dtype)
+            return out
         operands = matrix(left, gather_left), matrix(right, gather_right), matrix(out)
         grouped_outer(*operands, pointer(offsets), experts, rows, *out.shape[1:])
         return out
@@ -155,6 +171,20 @@ class NumbaBackend(Backend):
         rowwise.rms_norm(*operands, *x.shape, float(epsilon), row_width=x.shape[1])
         return out
 
+    def transposed(self, x: Tensor) -> Tensor:
+        """`x.T`, contiguous. Several times as fast as torch's copy."""
+        x = _floats(x)
+        out = _empty(x, x.shape[1], x.shape[0])
+        transpose_squares(matrix(x), matrix(out), *x.shape)
+        return out
+
+    def dropout(self, x: Tensor, rate: float, seed: int) -> Tensor:
+        """Other backends leave dropout to torch."""
+        x = _floats(x)
+        out = _empty(x, x.shape[0], x.shape[1])
+        dropout(matrix(x), matrix(out), *x.shape, float(rate), seed, row_width=x.shape[1])
+        return out
+
     def attention(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
         """For contiguous `[batch, length, heads, width]`. Other backends leave attention to torch."""
         out = torch.empty_like(query)
@@ -184,12 +214,7 @@ def _attend(x: Sequence[Tensor], out: Tensor, grads: Sequence[Tensor] | None, vi
 
 
 def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or like.dtype
-    if rows * columns * dtype.itemsize < _HUGE_BYTES:
-        return like.new_empty((rows, columns), dtype=dtype)
-    # NumPy asks the kernel for huge pages and torch does not; faulting in small ones costs a tenth of a step.
-    memory = torch.from_numpy(np.empty(rows * columns * dtype.itemsize, np.uint8)).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(memory, 0, (rows, columns), (columns, 1))
+    return empty_on_cpu((rows, columns), dtype or like.dtype)
 
 
 def _depth_block(along_depth: bool) -> int:

@@ -53,9 +53,9 @@ def grouped_matmul(
     experts: int,
     rows: int,
     columns: int,
-    column_block: int,
+    task_shape: tuple[int, int],
 ) -> None:
-    spans = split_groups(offsets, experts, rows, TASK_ROWS)
+    spans, column_block = split_groups(offsets, experts, rows, task_shape[0]), task_shape[1]
     blocks = (columns + column_block - 1) // column_block
     while True:
         task = next_task(team)

@@ -1,4 +1,4 @@
-"""Per-expert `left.T @ right`: the gradient of a LoRA factor or of a float weight. Always in fp32."""
+"""Per-expert `left.T @ right`: the gradient of a LoRA factor or of a float weight. Sums are in fp32."""
 
 from . import vectors as v
 from .launch import Team, kernel, next_task

@@ -142,8 +142,8 @@ def _overload_operator(function: Callable, vector: Vector, instruction: str) -> 
 
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _overload_operator(getattr(operator, _name), floats, _instruction)
-for _name, _instruction in {"add": "add", "and_": "and_", "or_": "or_", "lshift": "shl", "rshift": "lshr"}.items():
-    _overload_operator(getattr(operator, _name), words, _instruction)
+for _name in ("add", "mul", "and_", "or_", "xor", "lshift", "rshift"):
+    _overload_operator(getattr(operator, _name), words, {"lshift": "shl", "rshift": "lshr"}.get(_name, _name))
 
 
 def reducer(merge: Callable) -> Callable:

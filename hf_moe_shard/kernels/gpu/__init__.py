@@ -76,8 +76,9 @@ class TritonBackend(Backend):
         *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        return grouped_outer(left, right, offsets, gather_left, gather_right)
+        return grouped_outer(left, right, offsets, gather_left, gather_right, out_dtype)
 
     def swiglu(self, gate_up: Tensor, row_weights: Tensor) -> Tensor:
         return swiglu.swiglu(gate_up, row_weights)

@@ -13,7 +13,12 @@ _PROGRAMS, _SHARE_ROWS = 512, 512
 
 
 def grouped_outer(
-    left: Tensor, right: Tensor, offsets: Tensor | None, gather_left: Tensor | None, gather_right: Tensor | None
+    left: Tensor,
+    right: Tensor,
+    offsets: Tensor | None,
+    gather_left: Tensor | None,
+    gather_right: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     rows = (left if gather_left is None else gather_left).shape[0]
     if rows != (others := (right if gather_right is None else gather_right).shape[0]):
@@ -23,7 +28,8 @@ def grouped_outer(
     tiles = blocks(outputs, tile.rows) * blocks(inputs, tile.columns)
     # One expert has too few tiles to fill the card, so programs share its rows. Atomic adds would not be repeatable.
     groups = max(1, min(_PROGRAMS // tiles, rows // _SHARE_ROWS)) if offsets is None else offsets.shape[0] - 1
-    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32)
+    shared = offsets is None and groups > 1
+    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32 if shared else dtype)
     launch(
         _outer,
         groups * tiles,
@@ -33,7 +39,7 @@ def grouped_outer(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return out.sum(0, keepdim=True) if offsets is None and groups > 1 else out
+    return out.sum(0, keepdim=True).to(dtype) if shared else out
 
 
 @triton.jit(do_not_specialize=["row_count", "share"])

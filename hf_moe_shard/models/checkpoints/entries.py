@@ -2,9 +2,12 @@
 
 import json
 import math
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -12,12 +15,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...formats import PackedFormat, Shape
+from ...kernels.memory import empty_on_cpu
 
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
 }  # fmt: skip
+# Private pages may be written, as training does, and reserve no swap for a file larger than memory.
+_MAPPING: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
+)
 
 
 class CheckpointError(ValueError):
@@ -31,8 +39,8 @@ class Entry(NamedTuple):
     """That part of a stack's experts; `slice(None)` for any whole tensor. A packed matrix is a flat run of bytes."""
     format: PackedFormat | None = None
     dtype: torch.dtype = torch.float32
-    mapped: bool = False
-    """Reading gives a view of a mapped file, which a model should keep rather than copy."""
+    mapped: Callable[[], Tensor] | None = None
+    """Gives the whole tensor as a view of a mapped file, for a model that will keep it just as it is."""
 
     @property
     def matrix_shape(self) -> Shape:
@@ -44,16 +52,28 @@ class Entry(NamedTuple):
         return data if self.format is None else self.format.decode(data, self.matrix_shape).view(self.shape)
 
 
+def map_file(path: str) -> np.ndarray:
+    with open(path, "rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, **_MAPPING), np.uint8)
+
+
 def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
+    # Weak, so that a file's pages go with its last tensor; and not global, so that two models share no writes.
+    maps: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+
+    def view(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        data = maps[path] = maps[path] if path in maps else map_file(path)
+        return torch.from_numpy(data[start:][: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
+
     for path in paths:
         try:
             with safe_open(path, framework="pt", backend="pread"):
                 pass
         except SafetensorError as error:
             raise CheckpointError(f"load: {path} is truncated or corrupt ({error})") from None
-        # The library has checked the header. But it maps a file, whose pages then count against the process, or
-        # reads a whole tensor for each slice; so read the bytes here.
+        # The library has checked the header. But it maps a file, whose pages count against the process even once
+        # they are packed, or reads a whole tensor for each slice; so read the bytes here.
         with open(path, "rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
@@ -64,8 +84,10 @@ def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
             if fields["dtype"] not in _DTYPES:
                 raise CheckpointError(f"load: {name} has the unsupported type {fields['dtype']}")
             shape, dtype = tuple(fields["shape"]), _DTYPES[fields["dtype"]]
+            place = path, start + fields["data_offsets"][0], shape, dtype
+            mappable = math.prod(shape) and place[1] % max(4, dtype.itemsize) == 0
             entries[name] = Entry(
-                shape, partial(_read, path, start + fields["data_offsets"][0], shape, dtype), None, dtype
+                shape, partial(_read, *place), None, dtype, partial(view, *place) if mappable else None
             )
     return entries
 
@@ -73,9 +95,7 @@ def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
 def _read(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, part: slice) -> Tensor:
     first, last, _ = part.indices(shape[0] if shape else 1)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    # NumPy asks for huge pages, which halves the time to fill them.
-    size = (last - first) * row_bytes
-    data = torch.from_numpy(np.empty(size, np.uint8)) if size else torch.empty(0, dtype=torch.uint8, device="cpu")
+    data = empty_on_cpu(((last - first) * row_bytes,), torch.uint8)
     with open(path, "rb") as file:
         file.seek(start + first * row_bytes)
         if file.readinto(data.numpy().data) != len(data):

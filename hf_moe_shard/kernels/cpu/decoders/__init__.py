@@ -36,6 +36,13 @@ def _prepare(format: Format, shape: Shape, dtype: torch.dtype, distance: int) ->
     return decoder and (decoder, decoder.parameters.ctypes.data, shape.outputs * shape.inputs * dtype.itemsize)
 
 
+def column_step(format: Format) -> int:
+    """A tile must start at a multiple of this."""
+    if isinstance(format, Joined):
+        return max(column_step(format.first), column_step(format.second))
+    return max(128, format.block[0]) if isinstance(format, GGUF) else 128
+
+
 def readable(weight: Weight) -> Weight:
     """The weight itself if kernels can read it in place: contiguous, or packed as `[E, 2, bytes]` halves."""
     data = weight.data
@@ -53,11 +60,11 @@ def stored(weight: Weight) -> Stored | None:
     # Kernels read by address, so this is all that stands between a sharded or offloaded weight and a crash.
     if not data.is_cpu or data.nbytes != weight.shape.experts * expert_bytes:
         raise ValueError(
-            f"layer: a {weight.format.name} weight of shape {tuple(weight.shape)} needs "
+            f"A {weight.format.name} weight of shape {tuple(weight.shape)} needs "
             f"{weight.shape.experts * expert_bytes} bytes on the CPU, but has {data.nbytes} on {data.device}"
         )
     stride = data.stride(0) if apart else expert_bytes
     return decoder.address, parameters, data.data_ptr(), stride, decoder.dot, int(decoder.takes_floats)
 
 
-__all__ = ["NOTHING", "Stored", "decode_tile", "dot_rows", "readable", "stored"]
+__all__ = ["NOTHING", "Stored", "column_step", "decode_tile", "dot_rows", "readable", "stored"]

@@ -73,9 +73,6 @@ class Lanes:
     def widened(self, kind: ir.Type = v.I32, signed: bool = False) -> "Lanes":
         return self if kind == self.kind else self._emit("sext" if signed else "zext", ir.VectorType(kind, len(self)))
 
-    def narrowed(self) -> "Lanes":
-        return self._emit("trunc", ir.VectorType(v.I8, len(self)))
-
     def viewed(self, kind: ir.Type) -> "Lanes":
         bits = [32 if element == v.F32 else element.width for element in (self.kind, kind)]
         return self._emit("bitcast", ir.VectorType(kind, len(self) * bits[0] // bits[1]))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ....formats import GGUF, Float, Shape
+from ....formats.gguf import FLOAT_TYPES
 from .. import vectors as v
 from ..target import specialized
 from . import blocks, floats
@@ -91,7 +92,7 @@ _DESCRIPTIONS: dict[str, Description] = {
     describe.__name__[1:].upper(): describe
     for describe in (_q4_0, _q8_0, _iq4_nl, _mxfp4, _iq4_xs, _q2_k, _q3_k, _q4_k, _q5_k, _q6_k)
 }
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 # Each type's copy of the two functions below has its own values for these.
 _VALUES = _BYTES = 0
@@ -134,8 +135,8 @@ def _compiled(format: GGUF) -> tuple[Callable[[], int], Callable[[], int]]:
 
 
 def decoder(format: GGUF, shape: Shape, dtype: torch.dtype) -> Decoder | None:
-    if format.type in _FLOATS:
-        return floats.decoder(Float(), shape, _FLOATS[format.type])
+    if format.type in FLOAT_TYPES:
+        return floats.decoder(Float(), shape, FLOAT_TYPES[format.type])
     if format.type not in _DESCRIPTIONS:
         return None
     decode, dot = _compiled(format)

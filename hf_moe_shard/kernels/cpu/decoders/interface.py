@@ -52,7 +52,8 @@ def _caller(field: int, arguments: int) -> Any:
 
 tile_decoder = _by_pointer(8)
 """`function(parameters, expert, row, rows, column, columns, out, out_stride)` writes that tile, as fp32, of the matrix
-at address `expert`. `column` is a multiple of 256. Rows of `out` hold whole vectors, zero past `columns`."""
+at address `expert`. `column` is a multiple of `column_step`. Rows of `out` hold whole vectors, zero past
+`columns`."""
 decode_tile = _caller(0, 8)
 """Calls it, with a `Stored` and an expert's number in place of the first two."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....formats import FP8, GGUF, NF4, Float, Format, Int4, Joined, PackedFormat, Weight, float_weight
+from ....formats.gguf import FLOAT_TYPES
 from . import floats, fp8, gguf, halves, int4, nf4
 from .interface import Decoder
 
@@ -22,10 +23,10 @@ DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
 
 def unwrapped(weight: Weight) -> Weight:
     """GGUF's float types as the floats that they are, which need no decoder of their own."""
-    if not (isinstance(weight.format, GGUF) and weight.format.type in gguf.FLOAT_TYPES):
+    if not (isinstance(weight.format, GGUF) and weight.format.type in FLOAT_TYPES):
         return weight
     _checked_size(weight)
-    return float_weight(_aligned(weight.data).view(-1).view(gguf.FLOAT_TYPES[weight.format.type]).view(weight.shape))
+    return float_weight(_aligned(weight.data).view(-1).view(FLOAT_TYPES[weight.format.type]).view(weight.shape))
 
 
 def has_decoder(weight: Weight) -> bool:

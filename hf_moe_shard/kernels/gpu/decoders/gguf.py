@@ -17,7 +17,6 @@ from .interface import Decoder, look_up
 from .runs import RUN, centred, locate, read, read_nibbles, read_words, spread
 
 BLOCK_TYPES = ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _FP4_TABLE = tl.constexpr(16)
 
 

@@ -4,17 +4,13 @@ The gguf package's reader builds an array for every token, which takes seconds, 
 """
 
 import math
-import mmap
 import os
 import re
 import struct
-import sys
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..entries import CheckpointError
+from ..entries import CheckpointError, map_file
 
 MAX_ITEMS = 1 << 22
 """For tensors, keys, and the members of an array."""
@@ -23,10 +19,6 @@ SPLIT_NAME = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-# Private pages may be written, as a broadcast does, and reserve no swap for a file larger than memory.
-_MAPPING: dict[str, Any] = (
-    {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
-)
 
 
 class Descriptor(NamedTuple):
@@ -63,11 +55,6 @@ def read_header(paths: list[str]) -> Header:
     if len(tensors) != sum(len(part.tensors) for part in parts):
         raise CheckpointError(f"load: two parts of {paths[0]} hold the same tensor")
     return Header(metadata, tensors)
-
-
-def map_file(path: str) -> np.ndarray:
-    with open(path, "rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, **_MAPPING), np.uint8)
 
 
 @lru_cache(maxsize=MAX_SPLITS)

@@ -1,7 +1,7 @@
 """A GGUF file's tensors, under Transformers' names."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ....formats import GGUF, Joined
-from ..entries import CheckpointError, Entry
+from ....formats.gguf import FLOAT_TYPES
+from ..entries import CheckpointError, Entry, map_file
 from .config import family_of
-from .file import Descriptor, Header, map_file
+from .file import Descriptor, Header
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _PERMUTED = ("granitemoe", "mixtral")
@@ -88,7 +89,7 @@ def _format(descriptor: Descriptor) -> GGUF:
 
 def _entry(descriptor: Descriptor, data: np.ndarray, order: Tensor | None) -> Entry:
     shape, rows = descriptor.shape, data.reshape(descriptor.shape[0], -1)
-    plain = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}.get(descriptor.type)
+    plain = FLOAT_TYPES.get(descriptor.type)
     as_floats = plain and (plain == torch.float32 or len(shape) == 1)
 
     def read(part: slice) -> Tensor:
@@ -96,7 +97,9 @@ def _entry(descriptor: Descriptor, data: np.ndarray, order: Tensor | None) -> En
         return picked.view(plain).view(-1, *shape[1:]) if plain and as_floats else picked.flatten(len(shape) - 2)
 
     return (
-        Entry(shape, read, None, plain) if plain and as_floats else Entry(shape, read, _format(descriptor), mapped=True)
+        Entry(shape, read, None, plain)
+        if plain and as_floats
+        else Entry(shape, read, _format(descriptor), mapped=partial(read, slice(None)))
     )
 
 
@@ -115,4 +118,4 @@ def _halves(descriptors: tuple[Descriptor, Descriptor], gate: np.ndarray, up: np
         return torch.from_numpy(np.concatenate([gate[part], up[part]], axis=1))
 
     format = _format(first) if same else Joined(*map(_format, descriptors))
-    return Entry((experts, 2 * outputs, inputs), read, format, mapped=True)
+    return Entry((experts, 2 * outputs, inputs), read, format, mapped=partial(read, slice(None)))
