@@ -32,7 +32,7 @@ def write_inputs(root):
 
 
 def typical(trial):
-    """The median of five, so that neither side is timed on its imports. Each starts with no garbage or pending write."""
+    """The median of five, so that no side is timed on its imports. Each starts with no garbage or pending write."""
     times = []
     for number in range(5):
         gc.collect()
@@ -54,6 +54,9 @@ def on_weights(root, side, scale):
     found["load"] = typical(lambda _: seconds(lambda: build_model(base, 0, options)(text[:, :1])))
     if ours:
         found["load as NF4"] = typical(lambda _: seconds(lambda: build_model(base, 0, NF4)(text[:, :1])))
+    for parameter in model.parameters():
+        # Both sides' default.
+        parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     model.save_pretrained(out)
     found["save"] = typical(lambda trial: seconds(model.save_pretrained, f"{out}-{trial}"))
     found["load adapter"] = typical(lambda _: seconds(load, build_model(base, 0, options), out))

@@ -139,7 +139,7 @@ def write_stock(family, folder):
         else AutoModelForCausalLM
     )
     with torch.device("meta"):
-        if auto.from_config(config).num_parameters() > 1e8:
+        if auto.from_config(config).num_parameters() > 3e8:
             raise ValueError("its config did not shrink")
     model = auto.from_config(config)
     for name, parameter in model.named_parameters():

@@ -132,17 +132,19 @@ class Experts(Stored):
             return grouped_linear(x, self.stored(name), Grouping(routing, **grouping), bias, adapters.get(name, ()))
 
         hidden = project(self.first_matrix, tokens, gather=True)
-        if not (self.has_bias or self.has_post_expert_norm):
+        down = self.layouts["down_proj"][1]
+        if not (self.has_bias or self.has_post_expert_norm) and (self.is_swiglu or down.inputs <= down.outputs):
             # Weighting before a linear map is the same, and spares keeping its wide output for the router's gradient.
             return project("down_proj", self._activate(hidden, row_weights), combine=True)
-        out = project("down_proj", self._activate(hidden, torch.ones_like(row_weights)))
-        return self._weigh_and_combine(out, choices, row_weights, routing)
+        return self._weigh_and_combine(project("down_proj", self._activate(hidden)), choices, row_weights, routing)
 
-    def _activate(self, hidden: Tensor, row_weights: Tensor) -> Tensor:
+    def _activate(self, hidden: Tensor, row_weights: Tensor | None = None) -> Tensor:
         if self.is_swiglu:
-            return SwiGLU.apply(hidden, row_weights)
+            return SwiGLU.apply(
+                hidden, hidden.new_ones(len(hidden), dtype=torch.float32) if row_weights is None else row_weights
+            )
         activated = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
-        return (activated * row_weights[:, None]).to(hidden.dtype)
+        return (activated if row_weights is None else activated * row_weights[:, None]).to(hidden.dtype)
 
     def _weigh_and_combine(self, out: Tensor, choices: Tensor, row_weights: Tensor, routing: Routing) -> Tensor:
         if self.has_post_expert_norm:

@@ -70,8 +70,12 @@ def drop(x: Tensor, rate: float) -> Tensor:
     """Dropout. On a CPU, torch's draws its mask on one thread and takes as long as a matmul."""
     if not (0 < rate < 1 and x.numel() and x.dim() and backend_for(x.device).name == "numba"):
         return F.dropout(x, rate)
-    # From torch's generator, which checkpointing and resuming restore.
-    return _Drop.apply(x.reshape(-1, x.shape[-1]), rate, int(torch.randint(1 << 62, (), device="cpu"))).view(x.shape)
+    return _Drop.apply(x.reshape(-1, x.shape[-1]), rate, draw_seed()).view(x.shape)
+
+
+def draw_seed() -> int:
+    """From torch's generator, which checkpointing and resuming restore."""
+    return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 class _Drop(torch.autograd.Function):

@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..experts.grouped_linear import compute_dtype
-from ..experts.rowwise import drop
+from ..experts.rowwise import draw_seed
 from ..kernels import backend_for
 
 NAME, EAGER_NAME = "moe_shard_sdpa", "moe_shard_eager"
@@ -24,17 +21,12 @@ _FEW_QUERIES = 8
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    lengths = getattr(attention_mask, "document_lengths", None)
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    special = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
-    plain = not special and scale > 0 and value.shape[-1] == query.shape[-1]
-    if plain and backend_for(query.device).name == "numba" and query.shape[2] > _FEW_QUERIES:
+    if _suits_kernel(module, query, key, value, kwargs):
         causal = kwargs.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
-        visible = _visible_keys(attention_mask, query.shape[2], key.shape[2], causal)
-        if visible is not None:
-            heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
-            return _Attention.apply(*heads, visible.expand(len(query), -1, -1).contiguous(), scale), None
+        if (visible := _visible_keys(attention_mask, query.shape[2], key.shape[2], causal)) is not None:
+            return _on_kernel(query, key, value, visible, kwargs), None
+    lengths = getattr(attention_mask, "document_lengths", None)
     if lengths is None:
         return _widened(sdpa_attention_forward, module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None:
@@ -48,8 +40,41 @@ def attend(
     return torch.cat(rows), None
 
 
-def attend_eagerly(module: nn.Module, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-    return _widened(sys.modules[type(module).__module__].eager_attention_forward, module, *inputs, **kwargs)
+def attend_eagerly(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    """For Switch, whose masks are all that makes it causal."""
+    if _suits_kernel(module, query, key, value, kwargs) and not kwargs.get(
+        "output_attentions", module.config.output_attentions
+    ):
+        visible = _visible_keys(attention_mask, query.shape[2], key.shape[2], causal=False)
+        # Stock gives a query that sees nothing the mean value, and padding takes up an expert's capacity.
+        if visible is not None and (visible[..., 0] < visible[..., 1]).all():
+            return _on_kernel(query, key, value, visible, kwargs), None
+    stock = sys.modules[type(module).__module__].eager_attention_forward
+    return _widened(stock, module, query, key, value, attention_mask, **kwargs)
+
+
+def _suits_kernel(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    bias = options.get("position_bias")
+    fixed_bias = bias is None or (
+        bias.shape == (1, *query.shape[1:3], key.shape[2]) and not (bias.requires_grad and torch.is_grad_enabled())
+    )
+    if bias is not None and options.get("dropout") and getattr(module, "gradient_checkpointing", True):
+        # Whether the bias needs a gradient can differ between a checkpoint's two runs, which must drop alike.
+        return False
+    plain = options.get("softcap") is None and (options.get("scaling") or 1) > 0 and (options.get("dropout") or 0) < 1
+    fitting = value.shape[-1] == query.shape[-1] and query.shape[2] > _FEW_QUERIES
+    return fixed_bias and plain and fitting and backend_for(query.device).name == "numba"
+
+
+def _on_kernel(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: dict[str, Any]) -> Tensor:
+    heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
+    rate = options.get("dropout") or 0
+    scoring = options.get("scaling") or query.shape[-1] ** -0.5, rate, draw_seed() if rate else 0
+    return _Attention.apply(
+        scoring, visible.expand(len(query), query.shape[2], -1).contiguous(), options.get("position_bias"), *heads
+    )
 
 
 def _widened(function: Callable, module: nn.Module, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Any]:
@@ -58,16 +83,8 @@ def _widened(function: Callable, module: nn.Module, *inputs: Any, **kwargs: Any)
     if not query.is_cpu or query.shape[2] <= _FEW_QUERIES:
         return function(module, *inputs, **kwargs)
     wide = (x.float() if x is not None and x.is_floating_point() else x for x in inputs)
-    with _OurDropout() if kwargs.get("dropout") else nullcontext():
-        out, weights = function(module, *wide, **kwargs)
+    out, weights = function(module, *wide, **kwargs)
     return out.to(query.dtype), weights
-
-
-class _OurDropout(TorchFunctionMode):
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function is F.dropout and kwargs["training"] and not kwargs["inplace"]:
-            return drop(args[0], kwargs["p"])
-        return function(*args, **(kwargs or {}))
 
 
 def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:
@@ -83,34 +100,39 @@ def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:
 
 
 def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | None:
-    """Each query's first key and the one past its last, `[batch, queries, 2]`; None if some query's have gaps."""
+    """Each query's first key and the one past its last, `[batch, queries, 2]`; None if the mask says more."""
     if mask is None:
         ends = torch.arange(1, queries + 1).clamp(max=keys) if causal else torch.full((queries,), keys)
         return torch.stack([torch.zeros_like(ends), ends], dim=-1)[None].int()
     if hasattr(mask, "document_keys"):
         return mask.document_keys
-    if mask.dtype != torch.bool or mask.shape[1:] != (1, queries, keys):
+    if mask.shape[1:] not in ((1, queries, keys), (1, 1, keys)):
         return None
     # Every layer is given the same mask.
     if getattr(mask, "visible_keys", (None,))[0] != (version := 0 if mask.is_inference() else mask._version):
-        seen = mask[:, 0]
+        seen = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+        weighs = mask.dtype != torch.bool and (mask.requires_grad or ((mask > -6e4) & (mask != 0)).any())
         starts = seen.to(torch.uint8).argmax(-1)
         runs = (seen[..., 1:] > seen[..., :-1]).sum(-1) + seen[..., 0]
-        mask.visible_keys = version, None if runs.max() > 1 else torch.stack([starts, starts + seen.sum(-1)], -1).int()
+        mask.visible_keys = (
+            version,
+            None if weighs or runs.max() > 1 else torch.stack([starts, starts + seen.sum(-1)], -1).int(),
+        )
     return mask.visible_keys[1]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(query, key, value, visible)
-        ctx.scale = scale
-        return backend_for(query.device).attention(query, key, value, visible, scale)  # type: ignore[attr-defined]
+    def forward(ctx: Any, scoring: tuple, visible: Tensor, bias: Tensor | None, *heads: Tensor) -> Tensor:
+        ctx.save_for_backward(visible, bias, *heads)
+        ctx.scoring = scoring
+        return backend_for(visible.device).attention(heads, visible, bias, *scoring)  # type: ignore[attr-defined]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *backend_for(grad.device).attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None  # type: ignore[attr-defined]
+        (visible, bias, *heads), backend = ctx.saved_tensors, backend_for(grad.device)
+        return None, None, None, *backend.attention_backward(grad, heads, visible, bias, *ctx.scoring)  # type: ignore[attr-defined]
 
 
 AttentionInterface.register(NAME, attend)

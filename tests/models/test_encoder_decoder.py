@@ -195,3 +195,24 @@ def test_decoder_only_candidates_after_an_interrupt_and_sharded(checkpoint):
     torch.testing.assert_close(top.log_probs[2], expected)
     assert top.token_ids[1].tolist() == [-1] * 4 and top.log_probs[1].isneginf().all()
     torch.testing.assert_close(on_ranks(2, top_tokens, checkpoint(), 2)[1][0], top)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_drops_the_same_values_in_both_runs(saved, reentrant):
+    model = adapt(load(saved("switch_transformers", dropout_rate=0.2, d_ff=128), auto=Seq2Seq)).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    weight, labels = (
+        next(p for name, p in model.named_parameters() if "lora_B" in name and "decoder" in name),
+        SOURCE["input_ids"],
+    )
+
+    def loss():
+        torch.manual_seed(1)
+        return model(**SOURCE, labels=labels, use_cache=False).loss
+
+    loss().backward()
+    step, values = 1e-3 * weight.grad / weight.grad.norm(), []
+    for change in (step, -2 * step):
+        weight.data += change
+        values.append(loss().item())
+    assert (values[0] - values[1]) / 2e-3 == pytest.approx(weight.grad.norm().item(), rel=0.05)

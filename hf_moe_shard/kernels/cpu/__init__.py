@@ -1,6 +1,7 @@
 """The CPU backend: checks tensors, and hands their addresses to Numba kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ...formats.nf4 import LEVELS, midpoints
 from ..memory import empty_on_cpu
 from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path, spans
 from . import rowwise
-from .attention import Heads, Sizes, attention, scratch_floats
+from .attention import Heads, Scoring, Sizes, attention, scratch_floats
 from .decoders import NOTHING, column_step, readable, stored
 from .dropout import dropout
 from .matmul import FEW_ROWS, TASK_ROWS, Product, grouped_matmul
@@ -185,32 +186,44 @@ class NumbaBackend(Backend):
         dropout(matrix(x), matrix(out), *x.shape, float(rate), seed, row_width=x.shape[1])
         return out
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float) -> Tensor:
-        """For contiguous `[batch, length, heads, width]`. Other backends leave attention to torch."""
-        out = torch.empty_like(query)
-        _attend((query, key, value), out, None, visible, scale)
+    def attention(self, heads: Sequence[Tensor], visible: Tensor, bias: Tensor | None, *scoring: Any) -> Tensor:
+        """Query, key and value are contiguous `[batch, length, heads, width]`, and `bias` is `[heads, queries, keys]`.
+
+        `scoring` is the scale, the dropout rate and its seed. Other backends leave attention to torch.
+        """
+        out = torch.empty_like(heads[0])
+        _attend(heads, out, None, visible, bias, *scoring)
         return out
 
-    def attention_backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float
-    ) -> list[Tensor]:
-        grads = [torch.empty_like(x) for x in (query, key, value)]
-        _attend((query, key, value), _floats(grad), grads, visible, scale)
+    def attention_backward(self, grad: Tensor, heads: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+        grads = [torch.empty_like(x) for x in heads]
+        _attend(heads, _floats(grad), grads, *rest)
         return grads
 
 
-def _attend(x: Sequence[Tensor], out: Tensor, grads: Sequence[Tensor] | None, visible: Tensor, scale: float) -> None:
+def _attend(
+    x: Sequence[Tensor],
+    out: Tensor,
+    grads: Sequence[Tensor] | None,
+    visible: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    rate: float,
+    seed: int,
+) -> None:
     (batch, queries, heads, width), (_, keys, key_heads, _) = x[0].shape, x[1].shape
     if heads % key_heads or not x[1].shape == x[2].shape == (batch, keys, key_heads, width):
         raise ValueError(f"Attention cannot take the shapes {[tuple(part.shape) for part in x]}")
     sizes = Sizes(batch, queries, keys, key_heads, heads // key_heads, width)
+    bias = None if bias is None else _floats(bias).view(heads * queries, keys)
+    scoring = Scoring(float(scale), ABSENT if bias is None else matrix(bias), float(rate), seed)
 
     def rows(tensor: Tensor) -> Matrix:
         return matrix(tensor.view(-1, tensor.shape[2] * width))
 
     written = Heads(*map(rows, grads)) if grads else Heads(ABSENT, ABSENT, ABSENT)
     operands = Heads(*map(rows, x)), rows(out), written, pointer(visible)
-    attention(*operands, sizes, float(scale), row_width=scratch_floats(sizes) // 4)
+    attention(*operands, sizes, scoring, row_width=scratch_floats(sizes) // 4)
 
 
 def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from . import vectors as v
+from .dropout import drop_run, write_column_keys
 from .launch import Team, kernel, next_task
-from .rows import Matrix, dot, read_row, round_up, write_row
+from .rows import Matrix, add_scaled, dot, read_row, round_up, write_row
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, evenly_spaced
 
@@ -36,18 +37,29 @@ class Sizes(NamedTuple):
     width: int
 
 
+class Scoring(NamedTuple):
+    scale: float
+    bias: Matrix
+    """`[heads · queries, keys]`, or absent."""
+    dropout: float
+    seed: int
+
+
 def scratch_floats(sizes: Sizes) -> int:
     keys, width = sizes.keys + 2 * WIDTH, sizes.width + 2 * WIDTH
-    return 6 * keys * width + QUERY_BLOCK * (2 * keys + 3 * width)
+    return keys + WIDTH + 6 * keys * width + QUERY_BLOCK * (2 * keys + 3 * width)
 
 
 @kernel
-def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: Sizes, scale: float) -> None:
+def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: Sizes, s: Scoring) -> None:
     """Write `out` or, given `grads`, read it as the result's gradient. `visible` is int32 `[batch, queries, 2]`."""
     backward = grads.query[0] != 0
     stride = 4 * round_up(n.width, WIDTH)
     size = (round_up(n.keys, WIDTH) + WIDTH) * stride
-    keys, values = team[3], team[3] + size
+    column_keys, keys = team[3], team[3] + 4 * (round_up(n.keys, WIDTH) + WIDTH)
+    values = keys + size
+    if s.dropout:
+        write_column_keys(column_keys, round_up(n.keys, WIDTH), s.seed)
     key_panels, value_panels, key_grads, value_grads = (
         keys + 2 * size,
         keys + 3 * size,
@@ -80,17 +92,25 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
                 column = key_column * n.group + head * n.width
                 _read_block(x.query, first, rows, column, n.width, queries, QUERY_BLOCK, stride)
                 scores(queries, rows, stride, n.width, key_panels + skip, span, weights, line)
+                bias_row = column // n.width * n.queries + top
+                draws = column_keys + 4 * start, batch * n.key_heads * n.group * n.queries + bias_row
                 for row in range(rows):
                     at = visible + 8 * (first + row)
-                    softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, scale)
+                    if s.bias[0]:
+                        read_row(s.bias, bias_row + row, start, min(span, n.keys - start), slopes)
+                        add_scaled(weights + row * line, slopes, 1 / s.scale, min(span, n.keys - start))
+                    softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, s.scale)
                 if not backward:
+                    _drop(weights, rows, line, span, draws, s)
                     mix(weights, rows, line, span, values + skip, stride, sums)
                     _write_block(out, first, rows, column, n.width, sums, stride)
                     continue
                 _read_block(out, first, rows, column, n.width, incoming, QUERY_BLOCK, stride)
                 scores(incoming, rows, stride, n.width, value_panels + skip, span, slopes, line)
+                _drop(slopes, rows, line, span, draws, s)
                 for row in range(rows):
-                    _through_softmax(slopes + row * line, weights + row * line, span, scale)
+                    _through_softmax(slopes + row * line, weights + row * line, span, s.scale)
+                _drop(weights, rows, line, span, draws, s)
                 mix(slopes, rows, line, span, keys + skip, stride, sums)
                 _write_block(grads.query, first, rows, column, n.width, sums, stride)
                 _add_per_key(slopes, rows, line, span, queries, stride, key_grads + skip)
@@ -98,6 +118,13 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
         if backward:
             _write_block(grads.key, batch * n.keys, n.keys, key_column, n.width, key_grads, stride)
             _write_block(grads.value, batch * n.keys, n.keys, key_column, n.width, value_grads, stride)
+
+
+@helper
+def _drop(block: int, rows: int, line: int, span: int, draws: tuple[int, int], s: Scoring) -> None:
+    """`draws` are the first column's key and the first row's number."""
+    for row in range(rows if s.dropout else 0):
+        drop_run(block + row * line, draws[0], span, draws[1] + row, s.dropout, s.seed)
 
 
 @helper
