@@ -15,7 +15,7 @@ from ..experts.derived import derive
 from ..garbage import collection_paused
 from ..models import MoeShardModel
 from ..models.base_id import stated_base_id
-from ..parallel import Whole
+from ..parallel import Whole, local_shape
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
 from .folder import SavedAdapter
@@ -60,7 +60,8 @@ def load_adapter(
         # The layers keep their own scale, so a file with another would be misapplied.
         required |= {"rank", "scale"}
     try:
-        twin = _empty_twin(base, config, saved, adapter_name)
+        # To resume, the contract must match the layers that are there, so the config has nothing to add.
+        twin = model if exists and is_trainable and saved.contract else _empty_twin(base, config, saved, adapter_name)
     except ValueError as error:
         if saved.contract:
             contract.check(saved.contract, _present(base, base_id, saved.contract, {}), required, source)
@@ -128,7 +129,7 @@ def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str
 
 
 def _empty_twin(base: Any, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         return _attach(derive(base.mixin_class, base.stock_class)(copy.deepcopy(base.config)), config, saved, name)
 
 
@@ -172,9 +173,11 @@ def _checked_tensors(
     tensors = saved.tensors
     needed = file_keys(holder, name, embeddings=False)
     allowed = needed if tensors.keys() <= needed.keys() else file_keys(holder, name, embeddings=True) | needed
-    state, factors = twin.state_dict(), expert_factors(twin)
+    state, factors = Whole(twin).tensors, expert_factors(twin)
     shapes = {
-        key: factors[n].stock_shape if n in factors else state[n].shape for key, n in allowed.items() if n in state
+        key: factors[n].stock_shape if n in factors else local_shape(state[n])
+        for key, n in allowed.items()
+        if n in state
     }
     problems = [f"{key} is missing" for key in needed if key not in tensors]
     problems += [f"{key} has no place in it" for key in tensors if key not in shapes]
