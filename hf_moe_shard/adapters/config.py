@@ -48,7 +48,7 @@ def stock_json(config: LoraConfig, pooling: str | None = None) -> str:
     if config.target_parameters:
         # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
         saved["lora_dropout"] = 0.0
-    if pooling:
+    if config.task_type == "SEQ_CLS":
         saved = pooling_mark.marked(saved | {"task_type": "SEQ_CLS"}, ("task_type",), pooling)
     return json.dumps(saved, indent=2, sort_keys=True, default=sorted) + "\n"
 

@@ -15,6 +15,7 @@ from torch import nn
 from ..experts import Experts, Stored
 from ..formats import Float
 from ..kernels import backend_for
+from ..models import SequenceClassifier
 from ..models.structure import stock_name
 from ..parallel import local_shape
 from ..parallel.tensors import under_adapters
@@ -77,7 +78,7 @@ def describe_adapter(layer: Any, adapter: str) -> dict[str, Any]:
 
 def describe(model: PeftModel, adapter: str) -> Contract:
     base = model.get_base_model()
-    pooling = getattr(base.config, "pooling", None)
+    pooling = base.config.pooling if isinstance(base, SequenceClassifier) else None
     return {
         "version": VERSION,
         "base_id": base.base_id,

@@ -58,6 +58,7 @@ def save_adapters(
     is_main_process: bool = True,
     path_initial_model_for_weight_conversion: str | None = None,
     published_as: str | None = None,
+    wait_for_disk: bool = False,
     **unused: Any,
 ) -> None:
     """`PeftModel.save_pretrained`, for our models. `published_as` is the Hub id that the files are meant for."""
@@ -73,7 +74,7 @@ def save_adapters(
         collection = Collection(save_directory, everywhere=not sharded)
         adapters = {name: collect(model, name, collection, save_embedding_layers) for name in names}
         if writes:
-            with staged(save_directory, wait_for_disk=False) as stage:
+            with staged(save_directory, wait_for_disk=wait_for_disk) as stage:
                 for name, adapter in adapters.items():
                     if published_as:
                         # PEFT records the path that the base was loaded from.

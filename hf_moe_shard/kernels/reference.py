@@ -89,7 +89,7 @@ class Backend:
         Row i is `x[gather[i]]` if `gather` is given. Without `offsets` there is one expert. Rows of no expert come
         out zero. `bias` is `[E, N]`. Products are as precise as `out_dtype` (by default x's), and are summed in fp32.
         """
-        x = gathered(x, gather).to(out_dtype or x.dtype)
+        x = _gathered(x, gather).to(out_dtype or x.dtype)
         out = x.new_zeros(len(x), weight.shape.inputs if transpose else weight.shape.outputs)
         for expert, span in spans(offsets, len(x)):
             matrix = self.decode(weight.expert(expert), x.dtype)[0]
@@ -111,7 +111,7 @@ class Backend:
         out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         """Per expert, `left.T @ right` over its rows: `[R, N], [R, K] -> [E, N, K]`. A weight's gradient."""
-        left, right = gathered(left, gather_left), gathered(right, gather_right)
+        left, right = _gathered(left, gather_left), _gathered(right, gather_right)
         experts = 1 if offsets is None else len(offsets) - 1
         out = left.new_zeros(experts, left.shape[1], right.shape[1], dtype=out_dtype)
         for expert, span in spans(offsets, len(left)):
@@ -167,7 +167,7 @@ def note_slow_path(format: Format, backend: str) -> None:
     logging.getLogger(__name__).warning(message)
 
 
-def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
+def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:
     return x if gather is None else x[gather]
 
 

@@ -16,4 +16,4 @@ MIXINS.update(
     AutoModelForSeq2SeqLM=EncoderDecoder,
 )
 
-__all__ = ["MoeShardConfig", "MoeShardModel", "load_tokenizer"]
+__all__ = ["MoeShardConfig", "MoeShardModel", "SequenceClassifier", "load_tokenizer"]

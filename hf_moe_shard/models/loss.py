@@ -77,7 +77,7 @@ def _joined(adapters: Sequence[Lora]) -> Lora:
     if len(adapters) == 1:
         return adapters[0]
     if len({adapter.dropout for adapter in adapters}) > 1:
-        raise ValueError("head: its active adapters must have one dropout rate")
+        raise ValueError("head: its active adapters must have one dropout rate, or pass skip_logits=False")
     a, b = [adapter.a.float() for adapter in adapters], [adapter.b.float() * adapter.scale for adapter in adapters]
     return Lora(torch.cat(a), torch.cat(b, dim=1), 1.0, adapters[0].dropout)
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from .sharding import Sharding
 from .tensors import expert_parameters, local_shape
 
+MASTER = "master"
+"""The key of a 16-bit weight's fp32 copy in an optimizer's state, under any engine."""
 _UNSUPPORTED = (
     "zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights",
     "zero_optimization.zero_quantized_gradients", "zero_optimization.zenflow", "expert_parallel.enabled",
@@ -165,10 +167,10 @@ def _state_slice(parameter: Any, key: str | None) -> Tensor:
 
 
 def read_state(parameter: Any) -> dict[str, Any]:
-    """This rank's part of the optimizer's state for a parameter; `master` is the fp32 copy of a 16-bit one."""
+    """This rank's part of the optimizer's state for a parameter; `MASTER` is the fp32 copy of a 16-bit one."""
     _, state, _, _ = _flat(parameter)
     own = {key: _state_slice(parameter, key) if is_elementwise(value) else value for key, value in state.items()}
-    return own | ({} if parameter.dtype == torch.float32 else {"master": _state_slice(parameter, None)})
+    return own | ({} if parameter.dtype == torch.float32 else {MASTER: _state_slice(parameter, None)})
 
 
 def write_state(parameter: Any, saved: dict[str, Any]) -> None:
@@ -176,7 +178,7 @@ def write_state(parameter: Any, saved: dict[str, Any]) -> None:
     from_torch = type(parameter._z3_optimizer.optimizer).__module__.startswith("torch.")
     for key, value in saved.items():
         if is_elementwise(value):
-            _state_slice(parameter, None if key == "master" else key).copy_(value)
+            _state_slice(parameter, None if key == MASTER else key).copy_(value)
         elif value is not None:
             fused = parameter._z3_optimizer.optimizer.defaults.get("fused")
             state[key] = (

@@ -107,7 +107,7 @@ class Checkpoints(Engines):
             self._save_trained(folder)
         else:
             # Under the model's own names, a checkpoint is read back without conversion.
-            options = {"save_original_format": False} if self._writing_checkpoint and not adapted else {}
+            options = {"wait_for_disk": True} if adapted else {"save_original_format": not self._writing_checkpoint}
             if adapted and self.hub_model_id:  # type: ignore[attr-defined]
                 options["published_as"] = self.hub_model_id  # type: ignore[attr-defined]
             self.model.save_pretrained(folder, is_main_process=self.args.should_save, **options)

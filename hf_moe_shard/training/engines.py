@@ -15,7 +15,7 @@ from ..models import MoeShardModel
 from ..models.placement import check_ranks_joined, launcher_engine, sharding_for
 from ..parallel import fsdp2, launched_ranks, zero3
 from . import optimizer_state
-from .master_weights import MasterWeights
+from .master_weights import MasterWeights, copies_in
 
 _ELEMENTWISE = {"Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax"}
 
@@ -81,7 +81,9 @@ class Engines:
         if self.engine == "fsdp2" and self.optimizer is not None and not base_of(self.model).sharding.engine:
             raise ValueError("FSDP2 replaces the parameters, so pass optimizer_cls_and_kwargs, not an optimizer")
         self.start_engine()
-        return super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
+        self._adopt_optimizer()
+        return prepared
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if self.engine != "zero3" or self.deepspeed is not None:  # type: ignore[attr-defined]
@@ -99,29 +101,35 @@ class Engines:
         if not base_of(model).sharding:
             super()._move_model_to_device(model, device)  # type: ignore[misc]
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
-        kind = type(getattr(optimizer, "optimizer", optimizer))
-        if self.engine and not (kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.")):
-            raise ValueError(f"{kind.__name__} cannot train shards exactly; use one of torch's {sorted(_ELEMENTWISE)}")
-        if self.engine != "zero3":
-            self._keep_master_weights(optimizer_state.innermost(optimizer))
-        return optimizer
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        # First, or the state would be narrowed to each weight's dtype.
+        self._adopt_optimizer()
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        for weight in self.model.parameters():
+            # Saved by a run in 16 bits, it would go stale in this one.
+            self.optimizer.state.get(weight, {}).pop(zero3.MASTER, None)
 
-    def _keep_master_weights(self, optimizer: Any) -> None:
+    def _adopt_optimizer(self) -> None:
+        """Not in `create_optimizer`, which users override."""
+        optimizer = optimizer_state.innermost(self.optimizer)
+        kind, library = type(optimizer).__name__, type(optimizer).__module__.partition(".")[0]
+        if self.engine and library != "deepspeed" and not (kind in _ELEMENTWISE and library == "torch"):
+            raise ValueError(f"{kind} cannot train shards exactly; use one of torch's {sorted(_ELEMENTWISE)}")
+        if self.engine != "zero3" and not copies_in(optimizer):
+            self._keep_master_weights(optimizer, "fp16=True" if self.args.fp16 else library != "torch" and kind)
+
+    def _keep_master_weights(self, optimizer: Any, obstacle: str | bool) -> None:
         """An adapter's factors are in 16 bits only if the user asked for that, to save memory."""
         trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
         narrow = {name: p for name, p in trained if p.element_size() == 2 and ".lora_" not in name}
-        if hasattr(optimizer, "master_weights"):
-            optimizer.master_weights.is_current = False
-        elif narrow and type(optimizer).__module__.startswith("torch.") and not self.args.fp16:
-            optimizer.master_weights = MasterWeights(optimizer, narrow.values())
-        elif narrow:
+        if narrow and obstacle:
             warnings.warn(
-                f"{type(optimizer).__name__} will update {min(narrow)} and {len(narrow) - 1} more in 16 bits, which "
-                "may round small steps away. Load the model with dtype='float32', or use one of torch's optimizers.",
+                f"With {obstacle}, {min(narrow)} and {len(narrow) - 1} more have no fp32 copy, so small steps may be "
+                "rounded away. Load the model with dtype='float32'.",
                 stacklevel=2,
             )
+        elif narrow:
+            MasterWeights(optimizer, narrow.values())
 
     def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
         # Accelerate leaves mixed precision to DeepSpeed, which would narrow the weights to get it.

@@ -6,8 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-STATE_KEY = "master"
-"""Where a copy is kept in the optimizer's state, and so in checkpoints. ZeRO-3's own copies are saved there too."""
+from ..parallel.zero3 import MASTER
+
+_ATTRIBUTE = "_moe_shard_masters"
+
+
+def copies_in(optimizer: Any) -> dict[Tensor, Tensor]:
+    """By weight."""
+    return getattr(optimizer, _ATTRIBUTE, {})
+
+
+def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    """A copy counts only where it still rounds to the weight, which anyone may have changed or loaded since."""
+    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
 class MasterWeights:
@@ -16,8 +27,7 @@ class MasterWeights:
     def __init__(self, optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> None:
         optimized = {weight for group in optimizer.param_groups for weight in group["params"]}
         self.copies = {weight: weight.detach().float() for weight in weights if weight in optimized}
-        self.is_current = False
-        """Set it False if the weights or the optimizer's state may have been loaded since the last step."""
+        setattr(optimizer, _ATTRIBUTE, self.copies)
         for group in optimizer.param_groups:
             group["params"] = [self.copies.get(weight, weight) for weight in group["params"]]
         for weight, copy in self.copies.items():
@@ -29,15 +39,12 @@ class MasterWeights:
     @torch.no_grad()
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         for weight, copy in self.copies.items():
-            if not self.is_current:
-                saved = optimizer.state[copy].get(STATE_KEY, copy)
-                copy.copy_(torch.where(saved.to(weight.dtype) == weight, saved, weight.float()))
+            copy.copy_(reconciled(optimizer.state[copy].get(MASTER, copy), weight))
             copy.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
-        self.is_current = True
 
     @torch.no_grad()
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         for weight, copy in self.copies.items():
             if copy.grad is not None:
                 weight.copy_(copy)
-                optimizer.state[copy][STATE_KEY], copy.grad = copy, None
+                optimizer.state[copy][MASTER], copy.grad = copy, None

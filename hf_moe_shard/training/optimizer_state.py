@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..parallel import Collection, Whole, zero3
-from ..parallel.tensors import in_zero3
-from ..parallel.zero3 import is_elementwise
-from .master_weights import STATE_KEY
+from ..parallel.tensors import in_zero3, resident
+from ..parallel.zero3 import MASTER, is_elementwise
+from .master_weights import copies_in, reconciled
 
 
 def innermost(optimizer: Any) -> Any:
@@ -33,7 +33,7 @@ def collect(model: nn.Module, optimizer: Any, groups: list[list[str]], collectio
             own = (
                 zero3.read_state(parameter)
                 if in_zero3(parameter)
-                else optimizer.state.get(_updated(optimizer, parameter), {})
+                else optimizer.state.get(copies_in(optimizer).get(parameter, parameter), {})
             )
             state[number] = {
                 key: collection.keep(whole.read(name, value)) if is_elementwise(value) else _copied(value)
@@ -60,10 +60,12 @@ def restore(model: nn.Module, optimizer: Any, groups: list[list[str]], saved: di
             for key, value in saved["state"].get(number, {}).items()
         }
         if in_zero3(parameter):
+            if MASTER in own:
+                own[MASTER] = reconciled(own[MASTER], resident(parameter))
             zero3.write_state(parameter, own)
         elif own:
-            if (updated := _updated(optimizer, parameter)) is parameter:
-                own.pop(STATE_KEY, None)
+            if (updated := copies_in(optimizer).get(parameter, parameter)) is parameter:
+                own.pop(MASTER, None)
             device = parameter.device if optimizer.defaults.get("fused") else "cpu"
             optimizer.state[updated] = {
                 key: value.to(updated.dtype, copy=True)
@@ -81,12 +83,6 @@ def fit_scheduler(saved: dict[str, Any], groups: int) -> dict[str, Any]:
     """An engine may split the parameter groups, and a scheduler keeps a few values for each."""
     lists = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
     return saved | {key: saved[key][:1] * groups for key in lists if key in saved and len(saved[key]) != groups}
-
-
-def _updated(optimizer: Any, parameter: Tensor) -> Tensor:
-    """The tensor that the optimizer holds for a parameter."""
-    masters = getattr(optimizer, "master_weights", None)
-    return masters.copies.get(parameter, parameter) if masters else parameter
 
 
 def _copied(value: Any) -> Any:

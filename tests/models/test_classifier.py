@@ -9,7 +9,7 @@ from trl import RewardConfig, RewardTrainer
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, MoeTrainer, MoeTrainerMixin, load_adapter
 from hf_moe_shard.cli import main
 from hf_moe_shard.models.classifier import POOLINGS, pool
-from tests.families import adapt, batch, load, load_stock, tiny_tokenizer
+from tests.families import adapt, batch, load, load_stock, logits_of, tiny_tokenizer
 from tests.ranks import on_ranks
 from tests.runs import Run, arguments, assert_same_run, examples, pad, train
 
@@ -126,3 +126,10 @@ def test_stock_code_refuses_a_head_that_it_would_pool_wrongly(checkpoint, tmp_pa
                 stock.from_pretrained(merged)
         torch.testing.assert_close(load(merged, auto=Classifier)(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
     assert AutoTokenizer.from_pretrained(tmp_path / "command").eos_token == "</s>"
+
+
+def test_a_language_model_that_shares_a_classifiers_config_saves_an_ordinary_adapter(checkpoint, tmp_path):
+    model = adapt(load(checkpoint(), pooling="mean"), task_type="CAUSAL_LM")
+    model.save_pretrained(tmp_path)
+    stock = PeftModel.from_pretrained(load_stock(checkpoint()), tmp_path)
+    torch.testing.assert_close(logits_of(stock), logits_of(model))
