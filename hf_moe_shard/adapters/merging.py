@@ -19,7 +19,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..experts import Lora, Stored
 from ..formats import Float, Weight, float_weight
 from ..kernels import backend_for
-from ..kernels.memory import empty_on_cpu
 from ..models.loading import fill
 from ..models.placement import units_of
 from ..models.structure import stored_matrices
@@ -71,28 +70,31 @@ class Merger:
                 for name in module.layouts:
                     if module.is_packed(name) or factors[name] or others:
                         format = Float(getattr(module, "is_transposed", False))
-                        summed = self._summed(module.stored(name), factors[name], format.transposed)
+                        summed = self._summed(module.stored(name), factors[name], format.transposed, module.rank == 3)
                         module.store(name, format, summed if module.rank == 3 else summed[0])
             elif factors or others:
                 module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])  # type: ignore[arg-type]
             for layer, names in others:
                 layer.merge(adapter_names=names)
 
-    def _summed(self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False) -> Tensor:
+    def _summed(
+        self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False, untied: bool = False
+    ) -> Tensor:
         experts, outputs, inputs = weight.shape
         is_float = weight.data.is_floating_point()
         dtype = weight.data.dtype if is_float else self.dtype
         shape = (experts, inputs, outputs) if transposed else weight.shape
-        out = empty_on_cpu(shape, dtype) if weight.data.is_cpu else weight.data.new_empty(shape, dtype=dtype)
+        # In place where that is safe, so that a mapped weight's pages are replaced and not added to.
+        out = weight.data.detach() if is_float and untied else weight.data.new_empty(shape, dtype=dtype)
         total = out.new_empty(outputs, inputs, dtype=torch.float32)
         for expert in range(experts):
             total.copy_(backend_for(out.device).decode(weight.expert(expert), dtype if is_float else torch.float32)[0])
             for a, b, scale, _ in adapters:
                 a, b = (float_weight(factor).expert(expert).decode()[0].to(out.device) for factor in (a, b))
                 total.addmm_(b, a, alpha=scale)
-            out[expert] = total.T if transposed else total
             if not torch.stack(total.aminmax()).to(dtype).isfinite().all():
                 raise ValueError(f"A merged weight is not finite in {dtype}")
+            out[expert] = total.T if transposed else total
         return out
 
     def finish(self) -> Any:
@@ -129,7 +131,7 @@ def write_merged(adapted: Any, folder: Path) -> None:
         }
         if not wanted:
             continue
-        fill(model, {key: entries[key] for key, value in wanted.items() if value.is_meta}, placement, quiet=True)
+        fill(model, {key: entries[key] for key, value in wanted.items() if value.is_meta}, placement, briefly=True)
         merger.merge(unit)
         tensors = revert_weight_conversion(model, unit.state_dict(prefix=f"{name}."))
         file = f"model-{number:05}-of-{len(units):05}.safetensors"

@@ -1,5 +1,6 @@
 """The `hf-moe-shard` command. Nothing heavy is imported until a subcommand runs."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def _imported(command: str) -> ModuleType:
     with collection_paused():
         module = import_module(f".{command}", __name__)
         if owns_process:
-            # The libraries' objects are never garbage, so later collections and the exit need not walk them.
+            # The libraries' objects are never garbage, so later collections need not walk them. Some libraries report
+            # leaks unless they are collected at exit.
             gc.freeze()
+            atexit.register(gc.unfreeze)
     return module

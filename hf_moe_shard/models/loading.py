@@ -59,15 +59,18 @@ def fill(
     model: Any,
     entries: Mapping[str, Entry],
     placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]],
-    quiet: bool = False,
+    briefly: bool = False,
 ) -> None:
-    """`placement(name, dtype)` gives a tensor's device and dtype. A sharded model reads only this rank's share."""
+    """`placement(name, dtype)` gives a tensor's device and dtype. A sharded model reads only this rank's share.
+
+    Tensors that are held only `briefly` are copied, since mapped pages would stay resident after them.
+    """
     groups = model.sharding.groups(model) if model.sharding else {}
     exchanges = expert_parameters(model)
     # Transformers compares tied tensors before it ties them, so they are sliced later.
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     names = [name for name in model.state_dict() if name in entries]
-    for name in tqdm(names, desc="Loading weights", disable=quiet or not is_first_rank()):
+    for name in tqdm(names, desc="Loading weights", disable=briefly or not is_first_rank()):
         prefix, _, attribute = name.rpartition(".")
         module, entry = model.get_submodule(prefix), entries[name]
         empty = getattr(module, attribute)
@@ -81,7 +84,7 @@ def fill(
         is_matrix = isinstance(module, Stored) and attribute in module.layouts
         held_as = module.layouts[attribute][0] if is_matrix and module.is_packed(attribute) else None
         unchanged = entry.format == held_as and (held_as or entry.dtype == dtype) and not model.sharding
-        if entry.mapped and unchanged and torch.device(device).type == "cpu":
+        if entry.mapped and unchanged and not briefly and torch.device(device).type == "cpu":
             value: Any = entry.mapped()
         elif is_matrix and (entry.format or module.rank == 3 or held_as):
             value = read_matrix(entry, module, attribute, device, rows)

@@ -1,3 +1,7 @@
+import gc
+import os
+import sys
+
 import gguf
 import pytest
 import torch
@@ -9,6 +13,7 @@ from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.cli import main
 from tests.families import EXPERTS, FAMILIES, adapt, load, load_stock, logits_of, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
+from tests.ranks import on_ranks, peak_growth_of
 from tests.runs import read_weights
 
 
@@ -150,3 +155,24 @@ def test_added_tokens_and_a_new_end_token(checkpoint, tmp_path, family):
     merged = load_stock(tmp_path / "merged")
     torch.testing.assert_close(logits_of(merged), logits_of(model), atol=1e-4, rtol=1e-4)
     assert merged.generation_config.eos_token_id == [2, tokenizer.eos_token_id]
+
+
+def merge_growth(base, folder, by_command):
+    def merge(name):
+        if by_command:
+            return main(["merge", str(folder / "adapter"), "--output", str(folder / name)])
+        return load_adapter(load(base), folder / "adapter").merge_and_unload()
+
+    merge("first")
+    gc.collect()
+    return peak_growth_of(lambda: merge("second"))[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("by_command", "layers"), [(True, 3), (False, 10)], ids=["command", "in-memory"])
+def test_merging_holds_no_second_copy(checkpoint, tmp_path, by_command, layers):
+    """Granite's experts are stored fused, so its eight layers are mapped."""
+    base = checkpoint("granitemoe", hidden_size=256, intermediate_size=512, num_local_experts=16, num_hidden_layers=8)
+    adapt(load(base)).save_pretrained(tmp_path / "adapter")
+    layer = os.path.getsize(f"{base}/model.safetensors") / 8
+    assert on_ranks(1, merge_growth, base, tmp_path, by_command)[0] <= layers * layer
