@@ -1,5 +1,6 @@
 """`hf-moe-shard train`"""
 
+import atexit
 import logging
 import math
 from argparse import Namespace
@@ -86,6 +87,9 @@ def run(options: Namespace, *flags: str) -> None:
         _say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
     trainer.save_model()
     _say(f"Saved to {args.output_dir}")
+    if args.world_size > 1:
+        # Left to the interpreter's shutdown, the groups' threads can abort a run that has succeeded.
+        atexit.register(trainer.accelerator.state.destroy_process_group)
 
 
 def _typical_length(data: Any, tokenizer: Any, args: Any) -> int:

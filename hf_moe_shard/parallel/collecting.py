@@ -1,7 +1,9 @@
 """Bringing a sharded model's tensors to the rank that writes them."""
 
+import atexit
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -42,6 +44,8 @@ class Collection:
 @cache
 def control_group(world: Any) -> Any:
     """Gloo, unlike NCCL, can say which rank did not come."""
+    # Its threads need the interpreter to free their last tensors, and abort the process if that has begun to shut down.
+    atexit.register(time.sleep, 0.25)
     return dist.new_group(backend="gloo")
 
 
