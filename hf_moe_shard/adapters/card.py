@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
+from ..models.pooling_mark import stock_loads
 from .contract import Contract
 
 CARD_FILE, PICTURE_FILE = "README.md", "routing.svg"
@@ -61,7 +62,7 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
         adapter_literal=repr(name),
         options="".join(f", {key}={value!r}" for key, value in _loading_options(base).items()),
         on_hub=on_hub,
-        stock_loads=contract["pooling"] in (None, "last"),
+        stock_loads=stock_loads(contract["pooling"]),
         figures={
             label: f"{value:,}" if isinstance(value, int) else f"{value:.4g}" for label, value in record.figures.items()
         },

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -127,27 +128,20 @@ def _zeros(operands: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
 def _loss_and_gradients(
     operands: Operands, wanted: Sequence[bool], product: Product, objective: Objective
 ) -> list[Tensor]:
-    (total, *grads), transform, (hidden, dropped) = (
-        _zeros(operands, wanted),
-        fit_transform(objective.probed),
-        operands[:2],
-    )
+    total, *grads = _zeros(operands, wanted)
+    hidden, dropped = operands.x, operands.dropped
+    backend, transform = backend_for(hidden.device), fit_transform(objective.probed)
+    sums = dict(zip(compress(range(len(wanted)), wanted), grads, strict=True))
     limit = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // product.shape.outputs)
     size = -(-len(hidden) // -(-len(hidden) // limit)) if len(hidden) else 1
     for start in range(0, len(hidden), size):
         span = slice(start, start + size)
         chunk = operands._replace(x=hidden[span], dropped=None if dropped is None else dropped[span])
         logits, reduced = product.forward(chunk)
-        total += (
-            backend_for(hidden.device)
-            .cross_entropy_(logits, objective.targets[span], transform, objective.smoothing)
-            .sum()
-        )
-        found = product.backward(chunk, reduced, logits, wanted) if grads else ()
-        for grad, (index, part) in zip(
-            grads, ((i, part) for i, part in enumerate(found) if part is not None), strict=True
-        ):
-            (grad[span] if index < 2 else grad).add_(part)
+        total += backend.cross_entropy_(logits, objective.targets[span], transform, objective.smoothing).sum()
+        found: Any = product.backward(chunk, reduced, logits, wanted) if grads else ()
+        for index, grad in sums.items():
+            (grad[span] if index < 2 else grad).add_(found[index])
         del logits, found
     return [total, *grads]
 

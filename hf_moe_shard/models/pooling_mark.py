@@ -5,9 +5,13 @@ from typing import Any
 MARK = "pooling, which needs hf_moe_shard"
 
 
+def stock_loads(pooling: str | None) -> bool:
+    return pooling in (None, "last")
+
+
 def marked(fields: dict[str, Any], keys: tuple[str, ...], pooling: str | None) -> dict[str, Any]:
     """`keys` are fields whose values stock code looks up, and quotes in its error."""
-    if pooling in (None, "last"):
+    if stock_loads(pooling):
         return fields
     return fields | {key: f"{fields.get(key) or ''} with {pooling} {MARK}" for key in keys}
 

@@ -5,9 +5,8 @@ import math
 import mmap
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -59,12 +58,11 @@ def map_file(path: str) -> np.ndarray:
 
 def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    # Weak, so that a file's pages go with its last tensor; and not global, so that two models share no writes.
-    maps: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+    # Not global, so that two models share no writes.
+    mapped = cache(map_file)
 
     def view(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        data = maps[path] = maps[path] if path in maps else map_file(path)
-        return torch.from_numpy(data[start:][: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
+        return torch.from_numpy(mapped(path)[start:][: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
 
     for path in paths:
         try:
