@@ -8,9 +8,15 @@ from hf_moe_shard.files import staged
 
 @pytest.fixture
 def syncs(monkeypatch, tmp_path):
-    """What the destination holds at each fsync."""
+    """What the destination holds at each fsync of this test's file."""
     seen, file = [], tmp_path / "out/file"
-    monkeypatch.setattr(os, "fsync", lambda _: seen.append(file.exists() and file.read_text()))
+
+    def record(descriptor):
+        # An adapter that an earlier test saved may still be on its way to the disk, in a thread.
+        if any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in tmp_path.rglob("file")):
+            seen.append(file.exists() and file.read_text())
+
+    monkeypatch.setattr(os, "fsync", record)
     return seen
 
 
