@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..parallel.ranks import join
 from . import attention
 from .base_id import default_base_id
 from .checkpoints import Entry, check_method, gguf, open_checkpoint, packed
+from .checkpoints.names import rename
 from .checks import check_entries, choose_formats
 from .config import MoeShardConfig, locate_gguf
 from .documents import isolate_documents
@@ -193,12 +195,20 @@ class MoeShardModel(Mixin, PreTrainedModel):
             if name in formats:
                 values = getattr(module, attribute).detach()
                 module.reserve(attribute, formats[name])
-                entry = Entry(tuple(values.shape), values.__getitem__)
                 rows = range(len(getattr(module, attribute)))
-                module.store(attribute, formats[name], read_matrix(entry, module, attribute, values.device, rows))
+                module.store(
+                    attribute, formats[name], read_matrix(Entry.of(values), module, attribute, values.device, rows)
+                )
         if formats:
             self.hf_quantizer = Quantizer(StoredAs())
             self.finish_loading()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes a checkpoint's names too. `Trainer` resumes through this, and would skip experts stored one by one."""
+        if state_dict.keys() - self.state_dict().keys():
+            renamed, _ = rename(self, {name: Entry.of(tensor) for name, tensor in state_dict.items()})
+            state_dict = {name: entry.whole() for name, entry in renamed.items()}
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         if self.sharding or self.get_input_embeddings().weight.dtype == torch.uint8:

@@ -15,21 +15,33 @@ from hf_moe_shard.kernels import BACKEND_VARIABLE, backend_for
 from hf_moe_shard.kernels.cpu import target
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
+ROOT = Path(__file__).parents[2]
+CONFORMANCE = "-m", "pytest", "-q", "tests/kernels/test_conformance.py", "tests/kernels/test_cpu_attention.py"
+
+
+def run_with(variables, *arguments):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
 
 
 def run_for(name, features, *arguments):
-    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
+    return run_with({"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, *arguments)
 
 
 @pytest.mark.parametrize(("name", "features"), [("x86-64", ""), ("haswell", "+avx2,+fma,+f16c")])
 def test_conformance_on_narrower_vectors(name, features):
     if features and not target.AVX512:
         pytest.skip("the other tests already run on this machine's AVX2")
-    files = [str(Path(__file__).with_name(file)) for file in ("test_conformance.py", "test_cpu_attention.py")]
-    assert " passed" in run_for(name, features, "-m", "pytest", "-q", *files, "-k", "numba or runs_of_keys")
+    assert " passed" in run_for(name, features, *CONFORMANCE, "-k", "numba or runs_of_keys")
+
+
+@pytest.mark.skipif(target.LANES != 8, reason="emulates AVX-512 on AVX2")
+def test_conformance_and_the_compiled_step_on_sixteen_lanes(tmp_path):
+    more = "tests/kernels/test_cpu_dropout.py", "tests/decoding/test_session.py", "-p", "tests.kernels.sixteen_lanes"
+    chosen = "numba or runs_of_keys or cpu_dropout or the_compiled_step_on"
+    assert " passed" in run_with({"NUMBA_CACHE_DIR": str(tmp_path)}, *CONFORMANCE, *more, "-k", chosen)
 
 
 def test_avx512_compiles_to_its_own_instructions():

@@ -33,8 +33,12 @@ def test_a_run_matches_the_stock_stack(checkpoint, tmp_path, kind, args):
 
 
 @pytest.mark.parametrize("kind", [Trainer, MoeTrainer])
-def test_resume_is_exact(checkpoint, tmp_path, kind):
-    run = Run(checkpoint(), tmp_path / "whole", NF4, {"lora_dropout": 0.2}, SAVING)
+@pytest.mark.parametrize(
+    ("family", "options", "lora"),
+    [("qwen3_moe", NF4, {"lora_dropout": 0.2}), ("mixtral", {}, None), ("granitemoe", {}, None)],
+)
+def test_resume_is_exact(checkpoint, tmp_path, kind, family, options, lora):
+    run = Run(checkpoint(family), tmp_path / "whole", options, lora, SAVING)
     expected = train(run, kind)
     resumed = replace(run, output=tmp_path / "resumed", resume=str(tmp_path / "whole/checkpoint-2"))
     assert_same_run(train(resumed, kind), resumed.output, expected, run.output, tolerance=0)

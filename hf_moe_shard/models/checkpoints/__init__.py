@@ -44,9 +44,13 @@ def check_method(quantization: dict[str, Any]) -> None:
 def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, Any]) -> dict[str, Entry]:
     """The files' tensors under the model's own names. Only headers are read."""
     if quantization.get("quant_method") == gguf.METHOD:
-        return rename(model, gguf.read_entries(gguf.read_header(list(paths)), model.config))
-    entries = read_safetensors(paths)
-    return rename(model, _reader(quantization).read(entries, quantization) if quantization else entries)
+        entries = gguf.read_entries(gguf.read_header(list(paths)), model.config)
+    else:
+        entries = read_safetensors(paths)
+        entries = _reader(quantization).read(entries, quantization) if quantization else entries
+    # Saving undoes these rules.
+    renamed, model._weight_conversions = rename(model, entries)
+    return renamed
 
 
 __all__ = ["CheckpointError", "Entry", "check_method", "gguf", "open_checkpoint"]

@@ -41,6 +41,10 @@ class Entry(NamedTuple):
     mapped: Callable[[], Tensor] | None = None
     """Gives the whole tensor as a view of a mapped file, for a model that will keep it just as it is."""
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        return cls(tuple(tensor.shape), lambda part: tensor[part] if tensor.dim() else tensor, dtype=tensor.dtype)
+
     @property
     def matrix_shape(self) -> Shape:
         return Shape(*(1, *self.shape)[-3:])

@@ -24,8 +24,8 @@ _Sources = dict[str, dict[str, Entry]]
 """By the rule's source pattern, then by the name in the checkpoint."""
 
 
-def rename(model: Any, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Also notes on the model which rules applied, so that saving can undo them."""
+def rename(model: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], list[Any]]:
+    """Also gives the rules that applied."""
     rules = get_model_conversion_mapping(model) + model.own_conversions()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -47,8 +47,7 @@ def rename(model: Any, entries: dict[str, Entry]) -> dict[str, Entry]:
     for target, sources in converted.items():
         rule = by_pattern[next(iter(sources))]
         renamed |= (_stacked if _stacks_experts(rule) else partial(_converted, model))(target, rule, sources)
-    model._weight_conversions = [rule for rule in rules if rule.was_used()]
-    return renamed
+    return renamed, [rule for rule in rules if rule.was_used()]
 
 
 def _stacks_experts(rule: WeightConverter) -> bool:
