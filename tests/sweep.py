@@ -28,7 +28,7 @@ SMALL = {
     64: "hidden_size d_model out_hidden_size intermediate_size moe_intermediate_size shared_intermediate_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size "
     "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim "
-    "adapter_out_dim d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim "
+    "adapter_out_dim adapter_input_size downsample_hidden_size d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim "
     "expert_intermediate_size projection_dim",
     32: "kv_lora_rank q_lora_rank o_lora_rank moe_latent_size",
     16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim "
@@ -56,6 +56,8 @@ PER_FAMILY = {
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 130},
     "qwen3_omni_moe_audio_encoder": {"encoder_attention_heads": 4, "encoder_layers": 1, "encoder_ffn_dim": 64},
     "muse_spark": {"projector_hidden_size": 64},
+    "inkling_vision": {"patch_size": 4},
+    "dots3_note_text": {"head_dim": 32},
     "dots1": {"n_shared_experts": 1},
     "glm4v_moe_text": {
         "rope_parameters": {

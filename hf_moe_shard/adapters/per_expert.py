@@ -65,6 +65,11 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
         None,
         None,
     )
+    targets = [*dense - routers, *config.target_parameters]
+    # PEFT warns of a pattern that matches nothing, as those of separate experts now would.
+    for patterns in (config.rank_pattern, config.alpha_pattern):
+        for unused in patterns.keys() - {get_pattern_key(patterns, name) for name in targets}:
+            del patterns[unused]
     for name, roles in found.items():
         experts = layers[name]
         pairs = {

@@ -115,6 +115,15 @@ class Product(NamedTuple):
         return grad_x, grad_dropped, grad_data, grad_bias, grad_a, grad_b
 
 
+def product_of(
+    x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[Lora], grouping: Grouping = DENSE
+) -> tuple[Product, Operands]:
+    """With the first of `adapters`, whose dropout is drawn here."""
+    a, b, scale, dropout = adapters[0] if adapters else (None, None, 0.0, 0.0)
+    operands = Operands(x, drop(x, dropout) if dropout else None, weight.data, bias, a, b)
+    return Product(weight.format, weight.shape, scale, grouping), operands
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
@@ -128,9 +137,7 @@ def grouped_linear(
         with torch.autocast(x.device.type, enabled=False):
             return grouped_linear(x, weight, grouping, bias, adapters)
 
-    a, b, scale, dropout = adapters[0] if adapters else (None, None, 0.0, 0.0)
-    operands = Operands(x, drop(x, dropout) if dropout else None, weight.data, bias, a, b)
-    product = Product(weight.format, weight.shape, scale, grouping)
+    product, operands = product_of(x, weight, bias, adapters, grouping)
     out = _GroupedLinear.apply(product, *operands) if torch.is_grad_enabled() else product.forward(operands)[0]
     for extra in adapters[1:]:
         dropped = drop(x, extra.dropout).float()

@@ -57,6 +57,9 @@ def check_entries(model: Any, entries: Mapping[str, Entry], new_head: bool) -> L
     model._adjust_missing_and_unexpected_keys(report)
     tied = {name for pair in model.all_tied_weights_keys.items() if entries.keys() & set(pair) for name in pair}
     missing, surplus = report.missing_keys - tied, report.unexpected_keys
+    if model.config.text_part_only:
+        towers = {name.partition(".")[0] for name in expected}
+        surplus = {name for name in surplus if name.partition(".")[0] in towers}
     if new_head:
         missing = {name for name in missing if model.base_model is model or name.startswith(model.base_model_prefix)}
         surplus = {name for name in surplus if not name.startswith(("lm_head.", "score."))}

@@ -73,6 +73,8 @@ class MoeShardConfig(Mixin):
     """Pass one as `config=` to an Auto class. The result is an instance of the family's own config class too."""
 
     base_revision: str | None = None
+    text_part_only = False
+    """The checkpoint is a multimodal one, and its other towers are left out."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
@@ -93,7 +95,10 @@ class MoeShardConfig(Mixin):
     @classmethod
     def from_config(cls, stock: PreTrainedConfig, **options: Any) -> Any:
         """The same, from a config object, which is left as it is."""
-        return cls.adopt(text_model_config(copy.deepcopy(stock)), Options(**options))
+        config = cls.adopt(text_model_config(copy.deepcopy(stock)), Options(**options))
+        if config.model_type != stock.model_type:
+            config.text_part_only = True
+        return config
 
     @staticmethod
     def adopt(stock: PreTrainedConfig, options: Options) -> Any:
@@ -123,7 +128,9 @@ class MoeShardConfig(Mixin):
     def to_dict(self) -> dict[str, Any]:
         """Options say how to load, not what was saved, so a saved config is a stock one."""
         saved = super().to_dict()  # type: ignore[misc]
-        return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision")}
+        return {
+            key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision", "text_part_only")
+        }
 
     def to_json_file(self: Any, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
         saved = json.loads(self.to_json_string(use_diff))

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..experts import Linear, Lora
-from ..experts.grouped_linear import Operands, Product, compute_dtype
-from ..experts.rowwise import drop
+from ..experts.grouped_linear import Operands, Product, compute_dtype, product_of
 from ..formats import Shape
 from ..kernels import LogitTransform, backend_for
 from ..kernels.ops import parse_format, spell_format
@@ -65,22 +64,20 @@ class Head(Linear):
         if not x.is_cpu and weight.data.is_floating_point():
             # As autocast would: cuBLAS takes one dtype.
             weight = weight._replace(data=weight.data.to(hidden.dtype))
-        a, b, scale, dropout = _joined(adapters) if adapters else (None, None, 0.0, 0.0)
-        operands = Operands(hidden, drop(hidden, dropout) if dropout else None, weight.data, self.bias, a, b)
+        product, operands = product_of(hidden, weight, self.bias, _joined(adapters))
         wanted = [torch.is_grad_enabled() and operand is not None and operand.requires_grad for operand in operands]
-        product = Product(weight.format, weight.shape, scale)
         with torch.autocast(x.device.type, enabled=False):
             return _ChunkedLoss.apply(product, self.task._replace(targets=targets), wanted, *operands)
 
 
-def _joined(adapters: Sequence[Lora]) -> Lora:
-    """One adapter that adds what these do."""
-    if len(adapters) == 1:
-        return adapters[0]
+def _joined(adapters: Sequence[Lora]) -> Sequence[Lora]:
+    """At most one adapter, which adds what these do."""
+    if len(adapters) < 2:
+        return adapters
     if len({adapter.dropout for adapter in adapters}) > 1:
         raise ValueError("head: its active adapters must have one dropout rate, or pass skip_logits=False")
     a, b = [adapter.a.float() for adapter in adapters], [adapter.b.float() * adapter.scale for adapter in adapters]
-    return Lora(torch.cat(a), torch.cat(b, dim=1), 1.0, adapters[0].dropout)
+    return [Lora(torch.cat(a), torch.cat(b, dim=1), 1.0, adapters[0].dropout)]
 
 
 def fit_transform(probed: Tensor) -> LogitTransform:

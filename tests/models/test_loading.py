@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfi
 from hf_moe_shard import MoeShardConfig
 from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.models.structure import experts_of
+from tests import sweep
 from tests.families import FAMILIES, adapt, batch, load, load_stock, logits_of, tiny_config
 from tests.ranks import on_ranks, peak_growth_of
 
@@ -231,3 +232,7 @@ def test_a_snapshots_commit_is_recorded_beside_the_hub_id(checkpoint, tmp_path):
     assert (contract["base_id"], contract["base_revision"]) == ("team/model", "c" * 40)
     with pytest.raises(ValueError, match="base_id must not be empty"):
         load(snapshot, base_id=" ")
+
+
+def test_a_multimodal_checkpoint_loads_as_its_text_model():
+    assert sweep.check("dots3_note")[0] == "matches stock"
