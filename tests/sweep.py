@@ -28,7 +28,8 @@ SMALL = {
     64: "hidden_size d_model out_hidden_size intermediate_size moe_intermediate_size shared_intermediate_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size "
     "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim "
-    "adapter_out_dim adapter_input_size downsample_hidden_size d_ff embed_dim intermediate_size_mlp dense_intermediate_size share_expert_dim "
+    "adapter_out_dim adapter_input_size downsample_hidden_size d_ff embed_dim "
+    "intermediate_size_mlp dense_intermediate_size share_expert_dim "
     "expert_intermediate_size projection_dim",
     32: "kv_lora_rank q_lora_rank o_lora_rank moe_latent_size",
     16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim "

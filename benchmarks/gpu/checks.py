@@ -156,7 +156,11 @@ def _huge(tiny: bool) -> Iterator[Case]:
     """Weights, and then activations, whose last elements lie past what 32 bits can index."""
     experts, side, rows = (2, 64, 9) if tiny else (256, 4096, 2**19 + 9)
     counts = [1, *[0] * (experts - 2), 3]
-    for weight in (seeded_nf4(Shape(experts, side, side)), float_weight(random(experts, side, side))):
+    weights = [seeded_nf4(Shape(experts, side, side))]
+    # The float weight and the reference's fp32 copy of it take 26 GB.
+    if tiny or torch.cuda.mem_get_info()[0] > 32e9:
+        weights.append(float_weight(random(experts, side, side)))
+    for weight in weights:
         for route, transpose in product(ONLY, (False, True)):
             yield (
                 f"{weight.format.name} {route} {transpose=}",

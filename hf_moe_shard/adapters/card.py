@@ -62,7 +62,7 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
         adapter_literal=repr(name),
         options="".join(f", {key}={value!r}" for key, value in _loading_options(base).items()),
         on_hub=on_hub,
-        stock_loads=stock_loads(contract["pooling"]),
+        stock_loads=stock_loads(contract),
         figures={
             label: f"{value:,}" if isinstance(value, int) else f"{value:.4g}" for label, value in record.figures.items()
         },

@@ -41,7 +41,7 @@ class ExpertLoraConfig(LoraConfig):
             (stage / CONFIG_FILE).write_text(stock_json(self), encoding="utf-8")
 
 
-def stock_json(config: LoraConfig, pooling: str | None = None) -> str:
+def stock_json(config: LoraConfig, contract: dict[str, Any] | None = None) -> str:
     """The `adapter_config.json` for stock PEFT."""
     known = {field.name for field in fields(LoraConfig)}
     saved = {key: value for key, value in config.to_dict().items() if key in known} | {"inference_mode": True}
@@ -49,7 +49,7 @@ def stock_json(config: LoraConfig, pooling: str | None = None) -> str:
         # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
         saved["lora_dropout"] = 0.0
     if config.task_type == "SEQ_CLS":
-        saved = pooling_mark.marked(saved | {"task_type": "SEQ_CLS"}, ("task_type",), pooling)
+        saved = pooling_mark.marked(saved | {"task_type": "SEQ_CLS"}, ("task_type",), contract or {})
     return json.dumps(saved, indent=2, sort_keys=True, default=sorted) + "\n"
 
 
@@ -111,9 +111,13 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
         ):
             raise ValueError(f"{name} is packed, so it cannot be trained whole: adapt it, or load it as float")
     names = [config.target_modules] if isinstance(config.target_modules, str) else config.target_modules or ()
+    unexcluding = copy.copy(config)
+    unexcluding.exclude_modules = None
     matches = {
         target: [
-            name for name in modules if _selects(config, target if target is config.target_modules else [target], name)
+            name
+            for name in modules
+            if _selects(unexcluding, target if target is config.target_modules else [target], name)
         ]
         for target in names
     }
@@ -121,15 +125,20 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
         target: [name for name in parameters if f".{name}".endswith(f".{target}")]
         for target in config.target_parameters or ()
     }
-    unmatched = sorted(target for target, found in matches.items() if not found)
+    feature, matrices = unsupported_feature(config), _expert_matrices(model)
+    adapted = {name for found in matches.values() for name in found}
+    # PEFT turns such a name into the experts' parameter, and may leave it among the modules too.
+    served = _EXPERT_ALIASES if adapted & set(matrices) else set()
+    unmatched = sorted(target for target, found in matches.items() if not found and target not in served)
     if unmatched and not config.inference_mode:
         raise ValueError(
             f"The LoRA target {', '.join(map(repr, unmatched))} matches nothing in this model. "
             "ExpertLoraConfig() adapts the experts and attention without naming them."
         )
 
-    feature, matrices = unsupported_feature(config), _expert_matrices(model)
-    for name in (name for found in matches.values() for name in found):
+    for name in sorted(
+        name for name in adapted if name not in modules or _selects(config, config.target_modules, name)
+    ):
         owner, _, attribute = (f"{name}.weight" if name in modules else name).rpartition(".")
         module = modules[owner]
         packed = isinstance(module, Stored) and attribute in module.layouts and module.is_packed(attribute)

@@ -85,6 +85,7 @@ def describe(model: PeftModel, adapter: str) -> Contract:
         "base_revision": base.config.base_revision,
         "gguf_file": base.config.gguf_file and os.path.basename(base.config.gguf_file),
         "pooling": pooling,
+        "pools_pad_token": pooling and getattr(base.config, "pools_pad_token", False),
         "labels": pooling and [name for _, name in sorted(base.config.id2label.items())],
         "problem_type": pooling and base.config.problem_type,
         "backends": sorted(

@@ -21,6 +21,10 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 MAX_CONFIG_BYTES = 16 << 20
 
 
+class OtherMethodError(AdapterError):
+    """The adapter is one of PEFT's, in safetensors, but no LoRA."""
+
+
 @dataclass
 class SavedAdapter:
     config: LoraConfig
@@ -38,13 +42,13 @@ class SavedAdapter:
             if config_path.stat().st_size > MAX_CONFIG_BYTES:
                 raise ValueError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MB")
             fields = json.loads(config_path.read_bytes())
-            if fields["peft_type"] != "LORA":
-                raise ValueError(f"its peft_type is {fields['peft_type']}")
             config = LoraConfig.from_peft_type(**pooling_mark.unmarked(fields))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise AdapterError(f"{config_path} is not a LoRA config: {error}") from None
 
         path = _locate(source, WEIGHTS_FILE, hub_options)
+        if fields["peft_type"] != "LORA":
+            raise OtherMethodError(f"{config_path} is not a LoRA config: its peft_type is {fields['peft_type']}")
         try:
             with safe_open(path, framework="pt") as file:
                 text = (file.metadata() or {}).get(contract.METADATA_KEY)
@@ -61,9 +65,7 @@ class SavedAdapter:
         folder.mkdir(exist_ok=True)
         metadata = {"format": "pt"} | ({contract.METADATA_KEY: json.dumps(self.contract)} if self.contract else {})
         save_file(self.tensors, folder / WEIGHTS_FILE, metadata)
-        (folder / CONFIG_FILE).write_text(
-            stock_json(self.config, (self.contract or {}).get("pooling")), encoding="utf-8"
-        )
+        (folder / CONFIG_FILE).write_text(stock_json(self.config, self.contract), encoding="utf-8")
 
 
 def _locate(source: str | os.PathLike, name: str, hub_options: dict[str, Any]) -> Path:

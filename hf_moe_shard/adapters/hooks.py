@@ -1,14 +1,17 @@
 """Where we enter PEFT. Each hook passes any other model straight to the stock code."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel, PeftType
+from peft.utils import hotswap
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..models import MoeShardModel
 from ..models.config import HUB_ARGUMENTS
+from .folder import OtherMethodError
 from .hub import push_adapters
 from .loading import load_adapter
 from .saving import save_adapters
@@ -51,6 +54,18 @@ def install() -> None:
 
     @wraps(stock)
     def from_pretrained(cls: type, model: Any, *args: Any, **kwargs: Any) -> PeftModel:
-        return _load(model, *args, **kwargs) if isinstance(model, MoeShardModel) else stock(cls, model, *args, **kwargs)
+        if isinstance(model, MoeShardModel):
+            with suppress(OtherMethodError):
+                return _load(model, *args, **kwargs)
+        return stock(cls, model, *args, **kwargs)
 
     PeftModel.from_pretrained = classmethod(from_pretrained)
+    swap = hotswap.hotswap_adapter_from_state_dict
+
+    @wraps(swap)
+    def hotswap_unless_ours(model: Any, *args: Any, **kwargs: Any) -> None:
+        if has_our_adapters(getattr(model, "_orig_mod", model)):
+            raise NotImplementedError("To swap this model's adapter in place, call hf_moe_shard.load_adapter on it")
+        swap(model, *args, **kwargs)
+
+    hotswap.hotswap_adapter_from_state_dict = hotswap_unless_ours

@@ -68,7 +68,7 @@ def is_plain(layer: Any) -> bool:
     return isinstance(layer, Linear | ParamWrapper) and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
-def _refuse_packed_merge(layer: Any, attribute: str) -> None:
+def refuse_packed_merge(layer: Any, attribute: str) -> None:
     base = layer.get_base_layer()
     if local_shape(getattr(base, attribute)) != getattr(base, attribute).shape or getattr(base, "exchange", None):
         raise ValueError(SHARDED_MERGE)
@@ -87,7 +87,7 @@ class Linear(lora.Linear):
         return self.base_layer(x, active_factors(self))
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        _refuse_packed_merge(self, "weight")
+        refuse_packed_merge(self, "weight")
         super().merge(*args, **kwargs)
 
 
@@ -137,7 +137,7 @@ class ParamWrapper(lora.ParamWrapper):
         return delta.mT if getattr(self.get_base_layer(), "is_transposed", False) else delta
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        _refuse_packed_merge(self, self.parameter_name)
+        refuse_packed_merge(self, self.parameter_name)
         super().merge(*args, **kwargs)
 
 

@@ -82,6 +82,10 @@ def load_adapter(
         base.config.base_id = base_id
     if labels := terms.get("labels"):
         _name_labels(base.config, labels, terms.get("problem_type"))
+    if terms.get("pools_pad_token"):
+        base.config.pools_pad_token = True
+    if any(f".{adapter_name}." not in f"{name}." for name in tensors):
+        base.embeddings_changed = True
     if not is_trainable:
         model.eval()
     return model

@@ -45,6 +45,7 @@ class Merger:
             wrapper.original_module = wrapper.unload_and_optionally_merge_module(True, False, self.names)
         self.model, self.dtype = tuner.unload(), tuner.model.dtype
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self.head = head
         self.tied = head is not None and head.weight is embedding.weight and not self.layers.keys() & {embedding, head}
         packed = {m.layouts[name][0].name for _, m, name in stored_matrices(self.model) if m.is_packed(name)}
         if packed:
@@ -76,6 +77,8 @@ class Merger:
                 module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])  # type: ignore[arg-type]
             for layer, names in others:
                 layer.merge(adapter_names=names)
+            if module is self.head and not self.tied and (scale := self.model.untied_head_scale()) != 1:
+                module.weight = nn.Parameter(module.weight * scale)
 
     def _summed(
         self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False, untied: bool = False
@@ -109,6 +112,13 @@ class Merger:
         if self.tied:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
         elif model.get_output_embeddings() is not None:
+            seen = set()
+            for module in model.modules():
+                # Saving would keep only one of the embeddings that still share a weight.
+                if isinstance(module, nn.Embedding) and not module.weight.is_meta:
+                    if module.weight.data_ptr() in seen:
+                        module.weight = nn.Parameter(module.weight.detach().clone())
+                    seen.add(module.weight.data_ptr())
             model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
         return model
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
+from torch import Tensor
 
 from ..files import staged
 from ..parallel import Collection, Whole, is_first_rank, together
@@ -29,15 +30,21 @@ def file_keys(model: PeftModel, adapter: str, embeddings: bool) -> dict[str, str
     return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
 
 
-def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: bool | str = "auto") -> SavedAdapter:
+def collect(
+    model: PeftModel,
+    adapter: str,
+    collection: Collection,
+    embeddings: bool | str = "auto",
+    state: dict[str, Tensor] | None = None,
+) -> SavedAdapter:
     contract.check_frozen(model)
     base = model.get_base_model()
     if embeddings == "auto":
-        # New rows exist nowhere else.
-        embeddings = base.config.get_text_config().vocab_size != base.loaded_vocab_size
+        # New rows exist nowhere else. People also set spare rows by hand, and then adapt the embedding.
+        embeddings = base.embeddings_changed or adapter in getattr(base.get_input_embeddings(), "lora_embedding_A", ())
     whole, factors, tensors = Whole(model), expert_factors(model), {}
     for key, name in file_keys(model, adapter, bool(embeddings)).items():
-        value = whole.read(name)
+        value = whole.read(name) if state is None else state[name].detach()
         # Other tensors may be tied to one another, which safetensors refuses.
         tensors[key] = (
             collection.keep(factors[name].to_stock(value), copy=False) if name in factors else collection.keep(value)
@@ -57,6 +64,7 @@ def save_adapters(
     save_embedding_layers: bool | str = "auto",
     is_main_process: bool = True,
     path_initial_model_for_weight_conversion: str | None = None,
+    state_dict: dict[str, Tensor] | None = None,
     published_as: str | None = None,
     wait_for_disk: bool = False,
     **unused: Any,
@@ -69,10 +77,12 @@ def save_adapters(
         raise ValueError(f"There is no adapter named {sorted(unknown)}; the model has {list(model.peft_config)}")
     base = model.get_base_model()
     sharded = base.sharding is not None
+    if sharded and state_dict is not None:
+        raise ValueError("A sharded model saves its own weights: leave out state_dict")
     writes = is_first_rank() if sharded else is_main_process
     with together("save_pretrained") if sharded else nullcontext():
-        collection = Collection(save_directory, everywhere=not sharded)
-        adapters = {name: collect(model, name, collection, save_embedding_layers) for name in names}
+        with Collection(save_directory, everywhere=not sharded) as collection:
+            adapters = {name: collect(model, name, collection, save_embedding_layers, state_dict) for name in names}
         if writes:
             with staged(save_directory, wait_for_disk=wait_for_disk) as stage:
                 for name, adapter in adapters.items():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from peft import LoraConfig, LoraModel
 from peft.tuners.tuners_utils import BaseTunerLayer, _maybe_include_all_linear_layers
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from ..models.layers import Router
 from ..parallel.resting import gathered
 from . import layers
 from .config import ExpertLoraConfig, check_targets, resolved, unsupported_feature
+from .contract import adapted_layers
 from .merging import Merger
 
 
@@ -47,6 +49,12 @@ class ExpertLoraModel(LoraModel):
         """PEFT calls the model's `forward` directly, which would skip an engine's hooks."""
         return self.model(*args, **kwargs)
 
+    def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
+        super()._cast_adapter_dtype(adapter_name, autocast_adapter_dtype)
+        if not autocast_adapter_dtype:
+            # PEFT gives a factor its base weight's dtype, and a packed weight has none.
+            cast_packed_factors(self.model, adapter_name, self.model.dtype)
+
     def _prepare_model(self, peft_config: LoraConfig, model: nn.Module) -> None:
         """Runs once PEFT has filled in and renamed the targets, and before it attaches any."""
         check_targets(_maybe_include_all_linear_layers(peft_config, model), model)
@@ -68,6 +76,13 @@ class ExpertLoraModel(LoraModel):
         merger = Merger(self, adapter_names)
         merger.merge(merger.model)
         return merger.finish()
+
+    def merge_adapter(self, *args: Any, **kwargs: Any) -> None:
+        for layer in self.model.modules():
+            # Before any layer has been merged.
+            if isinstance(layer, layers.Linear | layers.ParamWrapper):
+                layers.refuse_packed_merge(layer, getattr(layer, "parameter_name", "weight"))
+        super().merge_adapter(*args, **kwargs)
 
     def add_weighted_adapter(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("Use model.base_model.set_adapter([...]) to run several expert adapters together")
@@ -109,3 +124,11 @@ def expert_factors(model: nn.Module) -> dict[str, layers.ExpertFactor]:
     return {
         f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, layers.ExpertFactor)
     }
+
+
+def cast_packed_factors(model: nn.Module, adapter: str, dtype: torch.dtype) -> None:
+    for name, layer in adapted_layers(model, adapter):
+        base = layer.get_base_layer()
+        if isinstance(base, experts.Stored) and base.is_packed(name.rpartition(".")[2]):
+            layer.lora_A[adapter].to(dtype)
+            layer.lora_B[adapter].to(dtype)

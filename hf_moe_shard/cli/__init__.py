@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, options, rest = parse(sys.argv[1:] if argv is None else list(argv))
         _imported(command).run(options, *rest)
-    except (ValueError, OSError, ImportError, NotImplementedError, MemoryError) as error:
+    except (ValueError, OSError, ImportError, NotImplementedError, MemoryError, FloatingPointError) as error:
         sys.exit("\n".join([f"hf-moe-shard: {error}", *getattr(error, "__notes__", ())]))
     except KeyboardInterrupt:
         sys.exit(130)

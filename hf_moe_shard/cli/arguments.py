@@ -25,6 +25,10 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if (getattr(options, "model", None) or "").lower().endswith(".gguf"):
         options.model, options.gguf_file = str(Path(options.model).absolute().parent), Path(options.model).name
+    if any((rank := getattr(options, name, None)) is not None and rank < 1 for name in ("lora_r", "expert_r")):
+        raise ValueError("A rank must be at least 1")
+    if getattr(options, "full_finetune", False) and "nf4" in (options.expert_format, options.dense_format):
+        raise ValueError("--full_finetune trains float weights, so it cannot be combined with nf4")
     if getattr(options, "full_finetune", False) and options.dtype == "auto":
         # Unless told otherwise, the result keeps the precision that it was trained in.
         options.dtype = "float32"

@@ -31,6 +31,9 @@ def read_flags(path: Path) -> list[str]:
             flags.append(f"{flag}={json.dumps(_typed(value))}")
         elif value not in ("", "null", "~"):
             flags.append(f"{flag}={value}")
+        elif value and flag.replace("-", "_") == "__max_length":
+            # For any other flag, null leaves the default. For this one it lifts the limit.
+            flags.append(f"{flag}=none")
     return flags
 
 

@@ -1,26 +1,30 @@
 """Training examples from files as people have them. No row is dropped, and no text is read as a number or a null."""
 
 import csv
-import io
 import json
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, load_dataset
+from datasets import load_dataset
+
+from .tables import read_table
 
 MAX_EXAMPLE_CHARACTERS = 1 << 24
-MAX_TITLE_ROWS = 20
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("text",))
+_WANTED = "the columns `messages`, `prompt` and `completion`, or `text`"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Rows = Iterable[tuple[str, Any]]
 """Each example, after the words that say where it is."""
+Examples = dict[str, dict[str, Any]]
+"""By those words."""
 
 
-def read_examples(source: str, split: str = "train", subset: str | None = None, text_field: str = "text") -> Dataset:
+def read_examples(source: str, split: str = "train", subset: str | None = None, text_field: str = "text") -> Examples:
     path = Path(source)
     readers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _table, ".tsv": _table}
     suffix = path.suffix.lower()
@@ -38,10 +42,10 @@ def read_examples(source: str, split: str = "train", subset: str | None = None, 
         raise ValueError(f"{source}: expected a .jsonl, .json, .csv, .tsv or .parquet file")
     else:
         rows = _numbered(source, load_dataset(source, subset, split=split))
-    examples = list(_checked(rows, text_field))
+    examples = dict(_checked(rows, text_field))
     if not examples:
         raise ValueError(f"{source} holds no examples")
-    return Dataset.from_list(examples, on_mixed_types="use_json")
+    return examples
 
 
 def _numbered(source: str, rows: Iterable) -> Rows:
@@ -62,44 +66,33 @@ def _loads(text: str, where: str) -> Any:
 def _json(text: str, source: str, text_field: str) -> Rows:
     if text.lstrip().startswith("["):
         return _numbered(source, _loads(text, source))
+    if text.lstrip().partition("\n")[0].strip() == "{":
+        return [(source, _loads(text, source))]
     lines = ((f"{source}, line {number}", line) for number, line in enumerate(text.split("\n"), 1))
     return ((where, _loads(line, where)) for where, line in lines if line.strip())
 
 
 def _table(text: str, source: str, text_field: str) -> Rows:
+    def columns_used(names: list[str]) -> int:
+        return len(_layout({_column(name, text_field) for name in names}, text_field) or ())
+
     csv.field_size_limit(MAX_EXAMPLE_CHARACTERS)
-    lines, start, delimiter = _find_header(text, source, text_field)
-    reader = csv.reader(
-        lines[start:], delimiter=delimiter, strict=True, skipinitialspace=lines[start].count(f"{delimiter} ") > 0
-    )
-    header, ended = next(reader), 1
-    try:
-        for cells in reader:
-            where, ended = f"{source}, line {start + ended + 1}", reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]) or any(
-                c.strip() for c, h in zip(cells, header, strict=False) if not h.strip() and header.index(h)
-            ):
-                raise ValueError(
-                    f"{where}: there are more cells than the header has; quote text that holds {delimiter!r}"
-                )
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield where, [*zip(header, cells, strict=False)]
-    except csv.Error as error:
-        raise ValueError(f"{source}, line {start + ended + 1}: {error}") from None
+    for where, cells in read_table(text, source, columns_used, _wanted(text_field)):
+        turns = {name: _turns_in(cell) for name, cell in cells if _column(name, text_field) in _LAYOUTS[1]}
+        yield where, [(name, turns.get(name, cell) if all(turns.values()) else cell) for name, cell in cells]
 
 
-def _find_header(text: str, source: str, text_field: str) -> tuple[list[str], int, str]:
-    """The first line that names the columns, and the separator with which it does."""
-    lines = io.StringIO(text).readlines()
-    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
-        # With one column there is no separator, and none of these may split its text.
-        for delimiter in "\x1f,;\t|":
-            if _layout({_column(cell.strip().strip('"'), text_field) for cell in line.split(delimiter)}):
-                return lines, number, delimiter
-    raise ValueError(f"{source}: none of the first {MAX_TITLE_ROWS} lines is a header with {_WANTED}")
+def _turns_in(cell: str) -> list | None:
+    """A table holds a list of messages as JSON."""
+    with suppress(ValueError):
+        turns = _loads(cell, "") if cell.lstrip().startswith("[") else None
+        if turns and all(isinstance(turn, dict) and "role" in map(str.lower, turn) for turn in turns):
+            return turns
+    return None
 
 
-_WANTED = "the columns `messages`, `prompt` and `completion`, or `text`"
+def _wanted(text_field: str) -> str:
+    return _WANTED if text_field == "text" else f"the column `{text_field}`"
 
 
 def _column(name: str, text_field: str) -> str:
@@ -107,22 +100,23 @@ def _column(name: str, text_field: str) -> str:
     return "text" if name == text_field.lower() else "" if name == "text" else name
 
 
-def _layout(columns: Any) -> tuple[str, ...] | None:
-    return next((layout for layout in _LAYOUTS if all(name in columns for name in layout)), None)
+def _layout(columns: Any, text_field: str) -> tuple[str, ...] | None:
+    layouts = _LAYOUTS if text_field == "text" else _LAYOUTS[-1:]
+    return next((layout for layout in layouts if all(name in columns for name in layout)), None)
 
 
-def _checked(rows: Rows, text_field: str) -> Iterator[dict[str, Any]]:
-    first = None
+def _checked(rows: Rows, text_field: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    first, wanted = None, _wanted(text_field)
     unused: set[str] = set()
     for where, row in rows:
         pairs = list(row.items()) if isinstance(row, dict) else row
         if not (isinstance(pairs, list) and all(isinstance(pair, tuple) for pair in pairs)):
-            raise ValueError(f"{where}: expected an object with {_WANTED}")
+            raise ValueError(f"{where}: expected an object with {wanted}")
         names = [_column(name, text_field) for name, _ in pairs]
         row = {name: value for name, (_, value) in zip(names, pairs, strict=True) if value is not None}
-        layout = _layout(row)
+        layout = _layout(row, text_field)
         if layout is None:
-            raise ValueError(f"{where}: expected {_WANTED}, and found {', '.join(filter(None, row)) or 'nothing'}")
+            raise ValueError(f"{where}: expected {wanted}, and found {', '.join(filter(None, row)) or 'nothing'}")
         if twice := [name for name in layout if names.count(name) > 1]:
             raise ValueError(f"{where}: two columns are named {twice[0]}")
         example = {name: _field(row[name], f"{where}, {name}", name == "messages") for name in layout}
@@ -131,11 +125,15 @@ def _checked(rows: Rows, text_field: str) -> Iterator[dict[str, Any]]:
         if len(kinds) > 1 or (layout, kinds) != first:
             raise ValueError(f"{where}: plain text, conversations and prompts with completions cannot be mixed")
         if kinds == {True}:
-            tools, settings = _plain(row.get("tools")), row.get("chat_template_kwargs") or {}
-            example["tools"] = tools and (tools if isinstance(tools, str) else json.dumps(tools))
-            example["chat_template_kwargs"] = _plain(_loads(settings, where) if isinstance(settings, str) else settings)
+            for name in ("tools", "chat_template_kwargs"):
+                value = row.get(name) or None
+                example[name] = _plain(_loads(value, f"{where}, {name}") if isinstance(value, str) else value)
+        try:
+            json.dumps(example, ensure_ascii=False).encode()
+        except (UnicodeEncodeError, TypeError) as error:
+            raise ValueError(f"{where}: this cannot be written as UTF-8 text ({error})") from None
         unused |= row.keys() - example.keys() - {""}
-        yield example
+        yield where, example
     if unused:
         logging.getLogger(__name__).warning(f"These columns are not used: {', '.join(sorted(unused))}")
 

@@ -32,8 +32,6 @@ def load_model(options: Namespace, config: Any, **loading: Any) -> Any:
 
 def open_adapted(options: Namespace, needs_weights: bool) -> Any:
     """The adapter on a base that holds no weights yet. Without --model, that is the base the adapter names."""
-    if Path(options.output).resolve() in {Path(path).resolve() for path in (options.adapter, options.model) if path}:
-        raise ValueError(f"The output {options.output} is also an input")
     saved = SavedAdapter.read(options.adapter)
     if options.model is None:
         terms, options.model = saved.contract or {}, saved.config.base_model_name_or_path
@@ -41,6 +39,9 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
             raise ValueError(f"{options.adapter} does not name its base: pass --model")
         options.gguf_file, options.base_id = terms.get("gguf_file"), options.base_id or terms.get("base_id")
         options.revision = options.revision or (None if Path(options.model).exists() else terms.get("base_revision"))
+    inputs = options.adapter, options.model, Path(options.model, options.gguf_file or "")
+    if Path(options.output).resolve() in {Path(path).resolve() for path in inputs}:
+        raise ValueError(f"The output {options.output} is also an input")
     config = load_config(options)
     classifies = saved.config.task_type == "SEQ_CLS"
     auto = (

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from ..models.placement import shards_at_load
 from ..training.planning import Estimate, Planner, Setting
 from .loading import load_config
 
@@ -18,7 +19,7 @@ TOLERANCE = 1.15
 
 
 def run(options: Namespace) -> None:
-    if options.gpus < 0 or min(options.gpu_memory, options.max_length, options.batch_size, options.lora_r) <= 0:
+    if options.gpus < 0 or min(options.gpu_memory, options.max_length, options.batch_size) <= 0:
         raise ValueError("--gpus must be at least 0, and the other sizes above 0")
     planner = _planner(options, load_config(options))
     wanted = _setting(
@@ -57,9 +58,7 @@ def check_fits(options: Namespace, config: Any, args: Any, tokens: int) -> None:
         limit = torch.cuda.get_device_properties(args.device).total_memory
     else:
         limit = psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    sharded = args.world_size > 1 and bool(
-        options.expert_parallel_size > 1 or options.engine != "auto" or args.deepspeed_plugin or args.fsdp
-    )
+    sharded = shards_at_load(config.shard_options)
     setting = replace(
         _setting(options, tokens, args.world_size, device),
         expert_parallel_size=options.expert_parallel_size,
@@ -86,7 +85,8 @@ def _setting(options: Namespace, tokens: int, ranks: int, device: str) -> Settin
         ranks=ranks,
         expert_format=options.expert_format,
         dense_format=options.dense_format,
-        nf4_double_quant=bool(options.nf4_double_quant),
+        nf4_double_quant=options.nf4_double_quant,
+        nf4_block_size=options.nf4_block_size,
         rank=options.lora_r,
         expert_rank=options.expert_r or options.lora_r,
         full_finetune=bool(options.full_finetune),
@@ -108,8 +108,10 @@ def _table(estimate: Estimate) -> str:
 def _command(options: Namespace, s: Setting) -> str:
     start = ["torchrun", f"--nproc-per-node={s.ranks}", "-m", "hf_moe_shard"] if s.ranks > 1 else ["hf-moe-shard"]
     flags = {"model": options.model, "data": "data.jsonl", "output": "adapter"}
-    flags |= {name: getattr(options, name) for name in ("gguf_file", "revision", "dtype", "full_finetune")}
-    flags |= {name: getattr(s, name) for name in ("expert_format", "dense_format", "nf4_double_quant")}
+    flags |= {name: getattr(options, name) for name in ("gguf_file", "revision", "base_id", "dtype", "full_finetune")}
+    flags |= {
+        name: getattr(s, name) for name in ("expert_format", "dense_format", "nf4_block_size", "nf4_double_quant")
+    }
     flags |= {
         "expert_parallel_size": s.sharded and s.expert_parallel_size,
         "lora_r": s.rank,

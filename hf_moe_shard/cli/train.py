@@ -3,7 +3,8 @@
 import atexit
 import logging
 import math
-from argparse import Namespace
+import os
+from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +16,18 @@ from transformers.trainer_utils import get_last_checkpoint
 from ..adapters import ExpertLoraConfig
 from ..models.documents import attends_by_document, packing_obstacle
 from ..parallel import is_first_rank
-from ..training import MoeTrainerMixin
 from .loading import load_config, load_model, load_tokenizer
 from .plan import check_fits
 
 try:
-    from trl import SFTConfig, SFTTrainer
+    from trl import SFTConfig
 
     from .data import read_examples
+    from .tokenizing import CountingTrainer, as_dataset, typical_length
 except ModuleNotFoundError as error:
     raise ImportError(f"train needs {error.name}: install this package with its `train` extra") from None
 
 logger = logging.getLogger(__name__)
-
-
-class Trainer(MoeTrainerMixin, SFTTrainer):
-    def _prepare_dataset(
-        self, dataset: Any, tokenizer: Any, args: Any, packing: bool, formatting: Any, name: str
-    ) -> Any:
-        """TRL cuts and drops long examples without a word, so tokenize first and count them."""
-        limit, args.max_length = args.max_length, None
-        try:
-            dataset = super()._prepare_dataset(dataset, tokenizer, args, False, formatting, name)
-        finally:
-            args.max_length = limit
-        cut = dropped = tokens = 0
-        for labels in dataset["labels"]:
-            kept = labels if packing and args.packing_strategy != "bfd" else labels[:limit]
-            unlabelled = all(label == -100 for label in kept)
-            cut, dropped, tokens = (
-                cut + (len(kept) < len(labels) and not unlabelled),
-                dropped + unlabelled,
-                tokens + len(kept),
-            )
-        if dropped == len(dataset):
-            raise ValueError(f"No {name} example has anything to learn in its first {limit} tokens: raise --max_length")
-        _say(
-            f"{name}: {len(dataset):,} examples, {tokens:,} tokens; "
-            f"{cut:,} cut and {dropped:,} dropped at --max_length {limit}"
-        )
-        return super()._prepare_dataset(dataset, tokenizer, args, packing, None, name)
 
 
 def run(options: Namespace, *flags: str) -> None:
@@ -63,23 +36,22 @@ def run(options: Namespace, *flags: str) -> None:
     if args.push_to_hub:
         _check_credentials(args.hub_token)
     field, args.dataset_text_field = args.dataset_text_field, "text"
-    data = read_examples(options.data, options.split, options.dataset_config, field)
+    examples = read_examples(options.data, options.split, options.dataset_config, field)
     held_out = options.eval_data and read_examples(options.eval_data, options.eval_split, options.dataset_config, field)
+    if args.fsdp and options.engine == "auto":
+        options.engine = "fsdp2"
     config, tokenizer, lora = load_config(options), load_tokenizer(options), _lora(options)
-    if "tools" in data.column_names and not (tokenizer.chat_template or args.chat_template_path):
-        raise ValueError(
-            f"The data holds conversations, but {options.model} has no chat template: pass --chat_template_path"
-        )
-
     if not options.skip_memory_check:
-        check_fits(options, config, args, args.per_device_train_batch_size * _typical_length(data, tokenizer, args))
+        check_fits(options, config, args, args.per_device_train_batch_size * typical_length(examples, tokenizer, args))
+    data, held_out = as_dataset(examples, tokenizer, args), held_out and as_dataset(held_out, tokenizer, args)
+    del examples
 
     model = load_model(options, config, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
         # Each batch becomes one row with no padding. Unlike --packing, that leaves the steps as they were.
         text = model.config.get_text_config()
         args.padding_free = not packing_obstacle(model, text) and attends_by_document(text, args.max_length or math.inf)
-    trainer = Trainer(
+    trainer = CountingTrainer(
         model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
     )
     trainer.train(checkpoint)
@@ -90,21 +62,6 @@ def run(options: Namespace, *flags: str) -> None:
     if args.world_size > 1:
         # Left to the interpreter's shutdown, the groups' threads can abort a run that has succeeded.
         atexit.register(trainer.accelerator.state.destroy_process_group)
-
-
-def _typical_length(data: Any, tokenizer: Any, args: Any) -> int:
-    """On the low side, so that a run that fits is not stopped."""
-    if args.packing and args.max_length:
-        return min(args.max_length, data.data.nbytes // 8 // args.per_device_train_batch_size)
-    sample = [data[index] for index in range(0, len(data), max(1, len(data) // 100))]
-    parts = (
-        [m["content"] for m in value] if isinstance(value, list) else [value or ""]
-        for row in sample
-        for value in row.values()
-        if not isinstance(value, dict)
-    )
-    typical = sum(len(tokenizer.encode(text, verbose=False)) for texts in parts for text in texts) // len(sample)
-    return min(typical, args.max_length or typical)
 
 
 def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
@@ -120,13 +77,23 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
         bf16=False,
         dataloader_pin_memory=on_gpu,
         hub_private_repo=True,
+        # Left open, it would follow the training data's columns for the held-out data too.
+        completion_only_loss=True,
+        eval_packing=False,
     )
+    parser._option_string_actions["--max_length"].type = _length
     args, unknown = parser.parse_args_into_dataclasses(
         list(flags), return_remaining_strings=True, look_for_args_file=False
     )
     if unknown:
         raise ValueError(f"Unknown flags: {' '.join(unknown)}")
     return args
+
+
+def _length(text: str) -> int | None:
+    if text.lower() not in ("none", "null") and int(text) < 1:
+        raise ArgumentTypeError("it must be at least 1, or none")
+    return None if text.lower() in ("none", "null") else int(text)
 
 
 def _check_credentials(token: str | None) -> None:
@@ -140,32 +107,27 @@ def _check_credentials(token: str | None) -> None:
 
 def _checkpoint_to_resume(options: Namespace, args: Any) -> str | None:
     output, named = Path(args.output_dir), args.resume_from_checkpoint
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"{output} is a file, and --output needs a folder")
+    nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"--output needs a folder that can be written to, and {nearest} is not one")
     last = get_last_checkpoint(output) if output.is_dir() else None
-    if named and named.lower() not in ("true", "false"):
-        if not Path(named, "trainer_state.json").is_file():
-            raise ValueError(f"{named} is not a checkpoint")
-        return named
-    if options.resume or (named or "").lower() == "true":
+    word, named = (named.lower(), None) if (named or "").lower() in ("true", "false") else (None, named)
+    if named and not Path(named, "trainer_state.json").is_file():
+        raise ValueError(f"{named} is not a checkpoint")
+    if not named and (options.resume or word == "true"):
         if last is None:
             raise ValueError(f"There is no checkpoint in {output} to resume")
         return last
-    if last or any(output.glob("*.safetensors")):
-        raise ValueError(f"{output} holds another run: pass --resume to go on with it, or choose another --output")
-    return None
+    if (last or any(output.glob("*.safetensors"))) and not (named and Path(named).resolve().parent == output.resolve()):
+        raise ValueError(f"{output} holds another run: go on with it by --resume alone, or choose another --output")
+    return named
 
 
 def _lora(options: Namespace) -> ExpertLoraConfig | None:
     if options.full_finetune:
-        if "nf4" in (options.expert_format, options.dense_format):
-            raise ValueError("--full_finetune trains float weights, so it cannot be combined with nf4")
         return None
-    if (
-        min(options.lora_r, 1 if options.expert_r is None else options.expert_r) < 1
-        or not 0 <= options.lora_dropout < 1
-    ):
-        raise ValueError("A rank must be at least 1, and --lora_dropout at least 0 and below 1")
+    if not 0 <= options.lora_dropout < 1:
+        raise ValueError("--lora_dropout must be at least 0 and below 1")
     alpha = options.lora_alpha or 2 * options.lora_r
     return ExpertLoraConfig(
         task_type="CAUSAL_LM",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -31,7 +32,9 @@ class Linear(Stored):
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[Lora] = ()) -> Tensor:
-    if not (x.is_cpu or adapters) and isinstance(weight.format, Float):
+    # F.linear keeps a view of its weight for backward, which ZeRO-3 could not release.
+    plain = not (x.is_cpu or adapters or hasattr(weight.data, "ds_id")) and isinstance(weight.format, Float)
+    if plain and (x.dtype == weight.data.dtype or torch.is_autocast_enabled(x.device.type)):
         return F.linear(x, weight.data, bias)
     out = grouped_linear(x.reshape(-1, x.shape[-1]), weight, bias=bias, adapters=adapters)
     return out.view(*x.shape[:-1], weight.shape.outputs)

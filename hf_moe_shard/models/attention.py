@@ -87,18 +87,6 @@ def _widened(function: Callable, module: nn.Module, *inputs: Any, **kwargs: Any)
     return out.to(query.dtype), weights
 
 
-def documents_mask(lengths: list[list[int]], device: torch.device) -> Tensor:
-    """Stands in for a packed batch's mask, which would cost the square of the pack. Only `attend` can read it."""
-    total = sum(lengths[0])
-    # NaN, so that a layer that used it as a mask could not go unnoticed.
-    mask: Any = torch.full((), torch.nan, device=device).expand(len(lengths), 1, total, total)
-    sizes = [torch.tensor(row, device="cpu") for row in lengths]
-    first = torch.stack([(row.cumsum(0) - row).repeat_interleave(row) for row in sizes])
-    mask.document_lengths = lengths
-    mask.document_keys = torch.stack([first, torch.arange(1, total + 1, device="cpu").expand_as(first)], dim=-1).int()
-    return mask
-
-
 def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | None:
     """Each query's first key and the one past its last, `[batch, queries, 2]`; None if the mask says more."""
     if mask is None:

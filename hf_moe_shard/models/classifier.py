@@ -1,5 +1,6 @@
 """Sequence classification and regression, for any causal family."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -66,11 +67,22 @@ class SequenceClassifier(MoeShardModel):
             attention_mask = input_ids != padding
         starts[:, 0] = True
         visible = torch.ones_like(starts) if attention_mask is None else attention_mask != 0
+        if self.training and self.config.pooling == "last" and input_ids is not None and padding is not None:
+            self._note_pooled_padding(input_ids == padding, visible.to(input_ids.device), starts.to(input_ids.device))
         with torch.autocast(hidden.device.type, enabled=False):
             logits = self.score(pool(hidden, visible.to(hidden.device), starts.to(hidden.device), self.config.pooling))
         loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
         result = SequenceClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
         return result.to_tuple() if return_dict is False else result
+
+    def _note_pooled_padding(self, is_pad: Tensor, visible: Tensor, starts: Tensor) -> None:
+        if not hasattr(self.config, "pools_pad_token") and pool(is_pad[..., None], visible, starts, "last").any():
+            self.config.pools_pad_token = True
+            warnings.warn(
+                "An example ends in the pad token, and stock Transformers would read the token before it. So this head "
+                "will load only with hf_moe_shard. To avoid that, pad with another token than EOS.",
+                stacklevel=2,
+            )
 
     def _loss(self, logits: Tensor, labels: Tensor, total: Tensor | int | None) -> Tensor:
         usual = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"

@@ -121,6 +121,22 @@ class MoeShardConfig(Mixin):
     def shard_options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in OPTION_NAMES if hasattr(self, name)})
 
+    @property
+    def transformers_weights(self) -> str | None:
+        """`from_pretrained` reads this before any weight, so here a stock class can be kept from ignoring options."""
+        options, ours = self.shard_options, "_loads_through_mixin" in vars(self)
+        if not ours and ("nf4" in (options.expert_format, options.dense_format) or options.expert_parallel_size > 1):
+            raise ValueError("A family's own class would ignore MoeShardConfig: load with an Auto class")
+        return vars(self).get("transformers_weights")
+
+    @transformers_weights.setter
+    def transformers_weights(self, name: str | None) -> None:
+        vars(self)["transformers_weights"] = name
+
+    @transformers_weights.deleter
+    def transformers_weights(self) -> None:
+        del vars(self)["transformers_weights"]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         register(self)
@@ -136,7 +152,7 @@ class MoeShardConfig(Mixin):
         saved = json.loads(self.to_json_string(use_diff))
         if any(name.endswith("ForSequenceClassification") for name in self.architectures or ()):
             # An Auto class looks up the first, and a family's own class the second.
-            saved = pooling_mark.marked(saved, ("model_type", "experts_implementation"), saved.get("pooling"))
+            saved = pooling_mark.marked(saved, ("model_type", "experts_implementation"), saved)
         Path(json_file_path).write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

@@ -7,9 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import NAME, documents_mask
+from .attention import NAME
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class DocumentsMask(Tensor):
+    """Stands in for a packed batch's mask, which would cost the square of the pack. Only our attention can read it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    document_lengths: list[list[int]]
+    document_keys: Tensor
+
+    @classmethod
+    def of(cls, lengths: list[list[int]], device: torch.device) -> "DocumentsMask":
+        total = sum(lengths[0])
+        # NaN, so that a layer that used it as a mask could not go unnoticed.
+        mask = torch.full((), torch.nan, device=device).expand(len(lengths), 1, total, total).as_subclass(cls)
+        sizes = [torch.tensor(row, device="cpu") for row in lengths]
+        first = torch.stack([(row.cumsum(0) - row).repeat_interleave(row) for row in sizes])
+        ends = torch.arange(1, total + 1, device="cpu").expand_as(first)
+        mask.document_lengths, mask.document_keys = lengths, torch.stack([first, ends], dim=-1).int()
+        return mask
+
+    def to(self, *args: Any, **kwargs: Any) -> "DocumentsMask":
+        """A `device_map` moves each layer's inputs, and a copy would lose the documents."""
+        return self
 
 
 def starts_of(inputs: dict[str, Any]) -> Tensor | None:
@@ -65,10 +88,15 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
             raise ValueError("layer: a packed batch may have padding only between documents")
         starts = starts | F.pad(edges, (1, 0))
     tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
+    if "flash" in config._attn_implementation and len(tokens) > 1 and kwargs.get("cu_seq_lens_q") is None:
+        raise ValueError("layer: flash attention keeps packed documents apart in a batch of one row only: use sdpa")
     starts = starts.expand(len(tokens), -1).clone()
     starts[:, 0] = True
     lengths = [
         torch.diff(row.nonzero()[:, 0], append=torch.tensor([len(row)], device="cpu")).tolist() for row in starts.cpu()
     ]
     ours = attends_by_document(config, max(map(max, lengths)))
-    return (), kwargs | {"use_cache": False, "attention_mask": documents_mask(lengths, starts.device) if ours else None}
+    return (), kwargs | {
+        "use_cache": False,
+        "attention_mask": DocumentsMask.of(lengths, starts.device) if ours else None,
+    }

@@ -103,6 +103,9 @@ class EncoderDecoder(LanguageModel):
             for stack in (self.encoder, self.decoder):
                 stack.config._attn_implementation = EAGER_NAME
 
+    def untied_head_scale(self) -> float:
+        return self.config.d_model**-0.5 if self.is_switch and self.config.tie_word_embeddings else 1.0
+
     def own_conversions(self) -> list[Any]:
         names = _parameter_names(STOCK_NAMES[self.config.model_type], not self.is_switch)
         return [

@@ -33,7 +33,21 @@ class LazyLogits:
         self.__dict__["logits"] = value
 
     def __getitem__(self, key: Any) -> Any:
-        return self.logits if key == "logits" else super().__getitem__(key)  # type: ignore[misc]
+        if key == "logits":
+            return self.logits
+        # The loss comes first, and reading it must not make the logits.
+        return super().__getitem__("loss" if key == 0 and "loss" in self else key)  # type: ignore[misc]
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(key) or (key == "logits" and self.make_logits is not None)  # type: ignore[misc]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.logits if key == "logits" else super().get(key, default)  # type: ignore[misc]
+
+    def to_tuple(self) -> tuple:
+        """As the stock output's, with the logits in their place."""
+        names = (name for name in self.__match_args__ if name not in ("loss_sum", "num_tokens", "make_logits"))  # type: ignore[attr-defined]
+        return tuple(self[name] for name in names if name in self or name == "logits")
 
 
 @dataclass
@@ -109,7 +123,7 @@ class LanguageModel(MoeShardModel):
             flat = targets.flatten().to(logits.device)
             loss_sum = F.cross_entropy(logits, flat, reduction="sum", label_smoothing=label_smoothing)
         else:
-            loss_sum, later = self._chunked(head, tap.hidden, outputs.logits, targets, label_smoothing)
+            loss_sum, later = self._chunked(head, tap, outputs.logits, targets, label_smoothing)
             result |= {"logits": None, "make_logits": later}
 
         count = (targets >= 0).sum().to(loss_sum.device)
@@ -124,15 +138,16 @@ class LanguageModel(MoeShardModel):
         return self.output_class(**result | {"loss_sum": loss_sum, "num_tokens": count})
 
     def _chunked(
-        self, head: nn.Module, hidden: Tensor, probed: Tensor, targets: Tensor, smoothing: float
+        self, head: nn.Module, tap: Tap, probed: Tensor, targets: Tensor, smoothing: float
     ) -> tuple[Tensor, Callable[[], Tensor] | None]:
+        hidden: Any = tap.hidden
         if targets.numel() != hidden[..., 0].numel():
             raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(hidden.shape[:-1])} positions")
         with _task(head, Objective(targets, probed, smoothing)):
             loss_sum = head(hidden)
         # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
         alone = not (self.sharding or getattr(self, "_is_replica", False))
-        return loss_sum, (lambda: fit_transform(probed)(head(hidden))) if alone else None
+        return loss_sum, (lambda: fit_transform(probed)(tap.run_head())) if alone else None
 
     def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:
         ignored = targets == ignore_index

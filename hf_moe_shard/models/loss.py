@@ -34,6 +34,8 @@ class Tap:
     """Takes the head's input in place of running it."""
 
     hidden: Tensor | None = None
+    run_head: Any = None
+    """Runs it after all, with the adapters and the gradient mode of that moment."""
 
 
 class Head(Linear):
@@ -49,7 +51,13 @@ class Head(Linear):
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(self.task, Tap):
             return super().__call__(x, *args, **kwargs)
-        self.task.hidden = x
+        self.task.hidden, with_grad, run = x, torch.is_grad_enabled(), super().__call__
+
+        def run_head() -> Tensor:
+            with torch.set_grad_enabled(with_grad):
+                return run(x, *args, **kwargs)
+
+        self.task.run_head = run_head
         return torch.tensor([[_PROBE]], dtype=torch.float32, device="cpu")
 
     def forward(self, x: Tensor, adapters: Sequence[Lora] = ()) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_device
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..experts.derived import Mixin
 from ..files import staged
@@ -40,11 +41,20 @@ _REFUSED = (
 WEIGHT_FILES = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 
 
+def check_no_adapter_in(folder: str | os.PathLike) -> None:
+    if os.path.exists(os.path.join(folder, ADAPTER_CONFIG_NAME)):
+        raise FileExistsError(
+            f"{folder} holds an adapter, which Transformers would add to a model saved there: choose another folder"
+        )
+
+
 class MoeShardModel(Mixin, PreTrainedModel):
     trains_new_head = True
     head_options: tuple[str, ...] = ()
     """Config fields that `from_pretrained` takes too."""
     sharding: Sharding | None = None
+    embeddings_changed = False
+    """They are no longer the checkpoint's, so an adapter must carry them."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -94,6 +104,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
             with torch.device("meta"):
                 choose_formats(cls(copy.deepcopy(config)), config.shard_options, {})
         config.quantization_config = {"quant_method": packed.METHOD, "stored": stored}
+        config._loads_through_mixin = True
         return super().from_pretrained(source, *args, config=config, **kwargs | {"use_safetensors": True})
 
     @classmethod
@@ -115,7 +126,6 @@ class MoeShardModel(Mixin, PreTrainedModel):
         self.base_model.register_forward_pre_hook(_TrainingGuard(self))
         if not self.config.is_encoder_decoder:
             self.base_model.register_forward_pre_hook(isolate_documents, with_kwargs=True)
-        self.loaded_vocab_size = self.config.get_text_config().vocab_size
         text = self.config.get_text_config()
         if text._attn_implementation == "sdpa" and self._can_set_attn_implementation():
             text._attn_implementation = attention.NAME
@@ -130,6 +140,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
         raise ValueError("Load the base model, and then call hf_moe_shard.load_adapter(model, adapter)")
 
     def plan_loading(self, paths: list[str], stored: dict[str, Any]) -> None:
+        self.config.__dict__.pop("_loads_through_mixin", None)
         if stored.get("quant_method") == gguf.METHOD:
             paths, self.name_or_path = stored["paths"], stored["source"]
             self.config.name_or_path = self.name_or_path
@@ -213,17 +224,25 @@ class MoeShardModel(Mixin, PreTrainedModel):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         if self.sharding or self.get_input_embeddings().weight.dtype == torch.uint8:
             raise NotImplementedError("Sharded or packed embeddings cannot be resized: resize and save a float model")
-        return super().resize_token_embeddings(*args, **kwargs)
+        before = len(self.get_input_embeddings().weight)
+        resized = super().resize_token_embeddings(*args, **kwargs)
+        self.embeddings_changed |= len(resized.weight) != before
+        return resized
+
+    def untied_head_scale(self) -> float:
+        """What a tied head's weight must be multiplied by to give the same logits once it is untied."""
+        return 1.0
 
     def save_pretrained(self, save_directory: str | os.PathLike, is_main_process: bool = True, **kwargs: Any) -> None:
         """Every rank of a sharded model calls this, and the first writes."""
         if not self.sharding:
             return self._write(save_directory, **kwargs) if is_main_process else None
         with together("save_pretrained"):
-            whole, collection, found = Whole(self), Collection(save_directory), {}
-            for name, tensor in whole.tensors.items():
-                if id(tensor) not in found:
-                    found[id(tensor)] = collection.keep(whole.read(name))
+            whole, found = Whole(self), {}
+            with Collection(save_directory) as collection:
+                for name, tensor in whole.tensors.items():
+                    if id(tensor) not in found:
+                        found[id(tensor)] = collection.keep(whole.read(name))
             if is_first_rank():
                 state = {name: found[id(tensor)] for name, tensor in whole.tensors.items()}
                 self._write(save_directory, **{"max_shard_size": "5GB"} | kwargs | {"state_dict": state})
@@ -232,6 +251,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
         variant = kwargs.get("variant") or getattr(self, "_hf_peft_config_loaded", False)
+        if not variant:
+            check_no_adapter_in(folder)
         # With a quantizer present, Transformers ignores the state dict that it is given.
         quantizer = self.__dict__.pop("hf_quantizer", None)
         try:

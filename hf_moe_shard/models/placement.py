@@ -70,6 +70,11 @@ def check_training(model: Any) -> None:
         raise RuntimeError(
             "Ranks would drop different layers: pass encoder_layerdrop=0.0 and decoder_layerdrop=0.0 to the config"
         )
+    places = set(map(str, getattr(model, "hf_device_map", {}).values()))
+    if "cpu" in places and len(places) > 1:
+        raise RuntimeError(
+            "device_map has offloaded layers to the CPU, where they cannot train: pack more, or add GPUs"
+        )
     if sharding and sharding.engine:
         return
     if sharding:

@@ -21,19 +21,36 @@ ARRIVAL_TIMEOUT = timedelta(minutes=5)
 
 
 class Collection:
-    """Keeps tensors on the first rank only: in memory at first, then in files that are mapped and already unlinked."""
+    """Keeps tensors on the first rank only: in memory at first, then in files that are mapped and already unlinked.
+
+    A full disk raises at the end of the `with` block, since until then the other ranks wait in each gather.
+    """
 
     def __init__(self, near: str | os.PathLike | None = None, everywhere: bool = False) -> None:
         self.keeps, self.held, self.folder = everywhere or is_first_rank(), 0, near
+        self.failure: OSError | None = None
         while self.folder is not None and not os.path.isdir(self.folder):
             self.folder = os.path.dirname(os.path.abspath(self.folder))
 
+    def __enter__(self) -> "Collection":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self.failure:
+            raise self.failure
+
     def keep(self, value: Tensor, copy: bool = True) -> Tensor:
-        if not self.keeps:
-            return torch.empty_like(value, device="meta")
-        self.held += value.nbytes
-        if self.held <= IN_MEMORY_BYTES or not value.nbytes or not hasattr(os, "posix_fallocate"):
-            return value.to("cpu", memory_format=torch.contiguous_format, copy=copy)
+        if self.keeps:
+            self.held += value.nbytes
+            if self.held <= IN_MEMORY_BYTES or not value.nbytes or not hasattr(os, "posix_fallocate"):
+                return value.to("cpu", memory_format=torch.contiguous_format, copy=copy)
+            try:
+                return self._on_disk(value)
+            except OSError as error:
+                self.keeps, self.failure = False, error
+        return torch.empty_like(value, device="meta")
+
+    def _on_disk(self, value: Tensor) -> Tensor:
         with tempfile.NamedTemporaryFile(dir=str(self.folder), prefix=".partial-") as file:
             # A full disk is then an error here, not a signal later.
             os.posix_fallocate(file.fileno(), 0, value.nbytes)

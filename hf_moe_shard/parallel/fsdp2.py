@@ -30,7 +30,7 @@ def shard(base: Any, sharding: Sharding) -> None:
             if parameter.requires_grad:
                 # FSDP2 takes each rank's own copy, and an adapter was drawn differently on each.
                 group = ranks.replica_group if id(parameter) in owned else dist.group.WORLD
-                dist.broadcast(parameter.data, dist.get_global_rank(group, 0), group=group)  # type: ignore[arg-type]
+                dist.broadcast(parameter.data, group=group, group_src=0)
         for experts in _outermost_holders(unit, owned):
             wrap(experts, replicas, ignored_params={p for p in experts.parameters() if id(p) not in owned})
         # A tied embedding and head must share a wrapper, which is the whole model's.

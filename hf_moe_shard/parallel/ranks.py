@@ -68,8 +68,9 @@ def join(expert_parallel_size: int) -> Ranks:
 @cache
 def _grid(world: Any, size: int) -> Ranks:
     device = torch.device("cpu")
-    if "nccl" in dist.get_backend():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if "nccl" in dist.get_backend_config() and torch.cuda.is_available():
+        # A scheduler may show each rank only its own card.
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     grid = torch.arange(world.size(), device="cpu").view(-1, size)
     expert_group, replica_group = (dist.new_subgroups_by_enumeration(rows.tolist())[0] for rows in (grid, grid.T))

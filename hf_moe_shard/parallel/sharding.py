@@ -45,7 +45,7 @@ class Sharding:
             parameter = model.get_parameter(name)
             if resting.slice_of(parameter) is None and group.size() > 1:
                 # A head that no checkpoint holds was drawn differently on each rank.
-                dist.broadcast(parameter.data, dist.get_global_rank(group, 0), group=group)
+                dist.broadcast(parameter.data, group=group, group_src=0)
                 resting.rest(parameter, group)
         for name in self.units:
             self.hooks += resting.gather_while_running(model.get_submodule(name), name)

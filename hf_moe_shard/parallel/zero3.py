@@ -52,13 +52,13 @@ def check_config(config: dict[str, Any]) -> None:
         raise ValueError(f"hf_moe_shard cannot honour {', '.join(refused)} in the DeepSpeed config: remove it")
 
 
-def start() -> None:
+def start(device: torch.device) -> None:
     """Join DeepSpeed to the running process group."""
     import deepspeed
 
     # On a CPU it would first spend a minute compiling a shared-memory all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+    deepspeed.init_distributed(torch.distributed.get_default_backend_for_device(device), verbose=False)
 
 
 def complete_config(config: dict[str, Any], model: nn.Module, base: Any, sharding: Sharding, fp16: bool) -> None:
@@ -83,7 +83,7 @@ def complete_config(config: dict[str, Any], model: nn.Module, base: Any, shardin
         "reduce_scatter": not on_cpu,
     }
     zero.update({key: value for key, value in by_layer.items() if zero.get(key, "auto") == "auto"})
-    # It patches F.linear for every model in the process, and our layers never call that.
+    # It patches F.linear for every model in the process, and our layers do not call that on its weights.
     zero["memory_efficient_linear"] = False
     config["zero_force_ds_cpu_optimizer"] = False
 
@@ -106,7 +106,7 @@ def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
     from deepspeed.utils import groups, set_z3_leaf_module
 
     size = sharding.ranks.expert_size
-    name, owned = f"ep_size_{size}", {id(model.get_parameter(name)) for name in expert_parameters(model)}
+    name, owned = f"ep_size_{size}", {id(model.get_parameter(key)) for key in expert_parameters(model)}
     if owned:
         groups._create_expert_and_data_parallel(size)
         sharding.ranks.expert_group = groups._get_expert_parallel_group(name)

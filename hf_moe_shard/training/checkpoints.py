@@ -1,8 +1,6 @@
 """Checkpoints that appear whole or not at all, hold nothing frozen, and are the same files on any layout of ranks."""
 
-import itertools
 import json
-import logging
 import os
 import shutil
 from contextlib import AbstractContextManager, nullcontext
@@ -11,15 +9,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.trainer_utils import has_length, rotate_checkpoints
 
-from ..adapters.folder import WEIGHTS_FILE
 from ..files import staged, sync
-from ..models.checkpoints.entries import read_safetensors
-from ..models.model import WEIGHT_FILES
 from ..parallel import Collection, Whole, together
 from . import optimizer_state
-from .engines import Engines, base_of
+from .engines import base_of
+from .precision import Precision
 from .routing import RoutingCounts
 
 RUN_FILE = "hf_moe_shard_run.json"
@@ -27,11 +23,8 @@ TRAINED_FILE = "trained.safetensors"
 _UNFINISHED = "_unfinished"
 """Hub uploads and the search for the last checkpoint both skip this name."""
 
-logger = logging.getLogger(__name__)
 
-
-class Checkpoints(Engines):
-    state: Any
+class Checkpoints(Precision):
     lr_scheduler: Any
     processing_class: Any
     routing: RoutingCounts
@@ -39,21 +32,6 @@ class Checkpoints(Engines):
 
     def _together(self, what: str) -> AbstractContextManager:
         return together(what) if self.args.world_size > 1 else nullcontext()
-
-    def set_aside_earlier_run(self) -> None:
-        """Its checkpoints would be overwritten, rotated away, or resumed in place of this run's."""
-        folder = Path(self.args.output_dir)
-        if self.args.should_save and (earlier := list(folder.glob("checkpoint-*"))):
-            aside = next(path for n in itertools.count(1) if not (path := folder / f"_earlier-run-{n}").exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-            # The final weights stay in place too, as this run may have been loaded from them.
-            for pattern in ("adapter_*", "[!_]*/adapter_*", "config.json", *WEIGHT_FILES):
-                for path in folder.glob(pattern):
-                    (copy := aside / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-                    shutil.copy(path, copy)
-            logger.warning(f"{folder} held another run, which is now in {aside}")
 
     def _get_output_dir(self, trial: Any) -> str:
         folder = super()._get_output_dir(trial)  # type: ignore[misc]
@@ -83,16 +61,29 @@ class Checkpoints(Engines):
 
     def _publish(self, written: Path, final: Path) -> None:
         self.state.save_to_json(written / "trainer_state.json")
-        (written / RUN_FILE).write_text(
-            json.dumps(
-                {"version": 1, "examples_per_step": self._examples_per_step(), "first_routing": self.routing.first}
-            )
-        )
+        (written / RUN_FILE).write_text(json.dumps(self._describe_run()))
         sync(written)
         if final.exists():
             final.rename(written.with_name("replaced"))
         written.rename(final)
         shutil.rmtree(written.parent)
+
+    def _describe_run(self) -> dict[str, Any]:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return {
+            "version": 1,
+            "examples_per_step": self._examples_per_step(),
+            "data": self.describe_data(),
+            "seed": seed,
+            "optim": self.args.optim.value.removesuffix("_fused"),
+            "learning_rate": self.args.learning_rate,
+            "first_routing": self.routing.first,
+        }
+
+    def describe_data(self) -> dict[str, Any]:
+        """What must be the same for a step's number to mean the same place in the data."""
+        data = self.train_dataset  # type: ignore[attr-defined]
+        return {"examples": len(data)} if has_length(data) else {}
 
     def _examples_per_step(self) -> int:
         return self.get_total_train_batch_size(self.args)  # type: ignore[attr-defined]
@@ -118,9 +109,10 @@ class Checkpoints(Engines):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)  # type: ignore[attr-defined]
 
     def _save_trained(self, folder: str) -> None:
-        whole, collection = Whole(self.model), Collection(folder, self.args.should_save)
+        whole = Whole(self.model)
         names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        tensors = {name: collection.keep(whole.read(name)) for name in names}
+        with Collection(folder, self.args.should_save) as collection:
+            tensors = {name: collection.keep(whole.read(name)) for name in names}
         if self.args.should_save:
             save_file(tensors, os.path.join(folder, TRAINED_FILE))
 
@@ -130,66 +122,11 @@ class Checkpoints(Engines):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.engine is None:
             return super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
-        collection = Collection(output_dir, self.args.should_save)
-        state = optimizer_state.collect(self.model, self.optimizer, self._usual_groups(), collection)
+        with Collection(output_dir, self.args.should_save) as collection:
+            state = optimizer_state.collect(self.model, self.optimizer, self._usual_groups(), collection)
         if self.args.should_save:
             torch.save(state, os.path.join(output_dir, "optimizer.pt"))
             torch.save(
                 optimizer_state.fit_scheduler(self.lr_scheduler.state_dict(), 2),
                 os.path.join(output_dir, "scheduler.pt"),
             )
-
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if resume_from_checkpoint:
-            self._check_resumable(Path(resume_from_checkpoint))
-        if self.engine is None:
-            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        if resume_from_checkpoint and self.engine == "zero3":
-            self._load_from_checkpoint(resume_from_checkpoint)
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
-        if resume_from_checkpoint and os.path.exists(path := os.path.join(resume_from_checkpoint, "optimizer.pt")):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-            optimizer_state.restore(self.model, self.optimizer, self._usual_groups(), saved)
-            schedule = torch.load(os.path.join(resume_from_checkpoint, "scheduler.pt"), weights_only=True)
-            groups = len(optimizer_state.innermost(self.optimizer).param_groups)
-            self.lr_scheduler.load_state_dict(optimizer_state.fit_scheduler(schedule, groups))
-        return prepared
-
-    def _check_resumable(self, checkpoint: Path) -> None:
-        if not (checkpoint / "optimizer.pt").exists() and not self.args.save_only_model:
-            raise ValueError(f"{checkpoint} has no optimizer.pt; to go on from its weights alone, use load_adapter")
-        if (checkpoint / RUN_FILE).exists():
-            run = json.loads((checkpoint / RUN_FILE).read_bytes())
-            self.routing.first, before, now = run["first_routing"], run["examples_per_step"], self._examples_per_step()
-            if before != now and not self.args.ignore_data_skip:
-                raise ValueError(
-                    f"{checkpoint} took {before} examples a step and this run takes {now}, so it would resume at "
-                    "another place in the data. Change the batch size or accumulation, or pass ignore_data_skip=True."
-                )
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._load_weights(Path(resume_from_checkpoint), resuming=True)
-
-    def _load_best_model(self) -> None:
-        self._load_weights(Path(self.state.best_model_checkpoint), resuming=False)
-
-    def _load_weights(self, checkpoint: Path, resuming: bool) -> None:
-        if self.model is not base_of(self.model):
-            for name in self.model.peft_config:
-                folder, trains = (
-                    checkpoint if name == "default" else checkpoint / name,
-                    name in self.model.active_adapters,
-                )
-                if trains or (folder / WEIGHTS_FILE).exists():
-                    self.model.load_adapter(folder, name, is_trainable=resuming and trains)
-            return
-        entries, whole = (
-            read_safetensors([str(path) for path in sorted(checkpoint.glob("*.safetensors"))]),
-            Whole(self.model),
-        )
-        loaded = {id(whole.tensors[name]) for name in entries if name in whole.tensors}
-        missing = [name for name, p in self.model.named_parameters() if p.requires_grad and id(p) not in loaded]
-        if unfit := [*missing, *entries.keys() - whole.tensors.keys()]:
-            raise ValueError(f"load: {checkpoint} and the model differ in {unfit[0]} and {len(unfit) - 1} more tensors")
-        for name, entry in entries.items():
-            whole.write(name, entry.whole())

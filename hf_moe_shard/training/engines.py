@@ -1,8 +1,8 @@
-"""The trainer's side of ZeRO-3 and FSDP2. This and `checkpoints` override private methods of `Trainer`."""
+"""The trainer's side of ZeRO-3 and FSDP2. This and its subclasses override private methods of `Trainer`."""
 
 import copy
+import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -15,9 +15,10 @@ from ..models import MoeShardModel
 from ..models.placement import check_ranks_joined, launcher_engine, sharding_for
 from ..parallel import fsdp2, launched_ranks, zero3
 from . import optimizer_state
-from .master_weights import MasterWeights, copies_in
 
 _ELEMENTWISE = {"Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax"}
+
+logger = logging.getLogger(__name__)
 
 
 def base_of(model: Any) -> Any:
@@ -40,6 +41,10 @@ class Engines:
     def create_accelerator_and_postprocess(self) -> None:
         base, args = base_of(self.model), self.args
         check_ranks_joined(args.world_size)
+        if args.n_gpu > 1 and not hasattr(base, "hf_device_map"):
+            logger.warning(f"Training on {args.device} alone. To use all {args.n_gpu} GPUs, start with torchrun.")
+        # DataParallel would copy the packed model to each card at every step.
+        args._n_gpu = min(args.n_gpu, 1)
         self.engine = _choose_engine(base, args)
         if self.engine and not args.accelerator_config.even_batches:
             raise ValueError("even_batches=False would leave some ranks of a sharded model waiting for the others")
@@ -63,7 +68,7 @@ class Engines:
         base = base_of(self.model)
         base.sharding = sharding = base.sharding or sharding_for(base)
         if self.engine == "zero3":
-            zero3.start()
+            zero3.start(sharding.ranks.device)
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             config.setdefault("gradient_clipping", self.args.max_grad_norm)
             zero3.complete_config(config, self.model, base, sharding, self.args.fp16)
@@ -88,6 +93,8 @@ class Engines:
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if self.engine != "zero3" or self.deepspeed is not None:  # type: ignore[attr-defined]
             return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        if not base_of(self.model).sharding:
+            self.model.to(self.args.device)
         # Before training the model needs no engine, and one made for inference could not train afterwards.
         self.is_deepspeed_enabled = False
         self.accelerator._models.append(self.model)
@@ -98,16 +105,9 @@ class Engines:
             self.accelerator._models.pop()
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        if not base_of(model).sharding:
+        # An engine moves each unit as it shards it.
+        if self.engine is None:
             super()._move_model_to_device(model, device)  # type: ignore[misc]
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        # First, or the state would be narrowed to each weight's dtype.
-        self._adopt_optimizer()
-        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        for weight in self.model.parameters():
-            # Saved by a run in 16 bits, it would go stale in this one.
-            self.optimizer.state.get(weight, {}).pop(zero3.MASTER, None)
 
     def _adopt_optimizer(self) -> None:
         """Not in `create_optimizer`, which users override."""
@@ -115,30 +115,6 @@ class Engines:
         kind, library = type(optimizer).__name__, type(optimizer).__module__.partition(".")[0]
         if self.engine and library != "deepspeed" and not (kind in _ELEMENTWISE and library == "torch"):
             raise ValueError(f"{kind} cannot train shards exactly; use one of torch's {sorted(_ELEMENTWISE)}")
-        if self.engine != "zero3" and not copies_in(optimizer):
-            self._keep_master_weights(optimizer, "fp16=True" if self.args.fp16 else library != "torch" and kind)
-
-    def _keep_master_weights(self, optimizer: Any, obstacle: str | bool) -> None:
-        """An adapter's factors are in 16 bits only if the user asked for that, to save memory."""
-        trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
-        narrow = {name: p for name, p in trained if p.element_size() == 2 and ".lora_" not in name}
-        if narrow and obstacle:
-            warnings.warn(
-                f"With {obstacle}, {min(narrow)} and {len(narrow) - 1} more have no fp32 copy, so small steps may be "
-                "rounded away. Load the model with dtype='float32'.",
-                stacklevel=2,
-            )
-        elif narrow:
-            MasterWeights(optimizer, narrow.values())
-
-    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
-        # Accelerate leaves mixed precision to DeepSpeed, which would narrow the weights to get it.
-        if self.engine == "zero3" and (self.args.bf16 or self.args.fp16):
-            return torch.autocast(self.args.device.type, torch.bfloat16 if self.args.bf16 else torch.float16)
-        if self.model.dtype == torch.float16 and not (self.args.bf16 or self.args.fp16):
-            # Without loss scaling, a large batch's gradients underflow in fp16.
-            return torch.autocast(self.args.device.type, torch.bfloat16)
-        return super().autocast_smart_context_manager(*args, **kwargs)  # type: ignore[misc]
 
     def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:
         """Deferring would keep every layer's gradient whole during accumulation."""

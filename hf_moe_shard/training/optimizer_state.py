@@ -73,10 +73,9 @@ def restore(model: nn.Module, optimizer: Any, groups: list[list[str]], saved: di
                 else torch.tensor(float(value), device=device)
                 for key, value in own.items()
             }
+    first = optimizer.param_groups[0].get("initial_lr")
     for group in optimizer.param_groups:
-        group["lr"] = (
-            saved["param_groups"][0]["lr"] * group["initial_lr"] / (optimizer.param_groups[0]["initial_lr"] or 1)
-        )
+        group["lr"] = saved["param_groups"][0]["lr"] * (group["initial_lr"] / first if first else 1)
 
 
 def fit_scheduler(saved: dict[str, Any], groups: int) -> dict[str, Any]:

@@ -39,7 +39,8 @@ class Setting:
     sharded: bool = False
     expert_format: str = "auto"
     dense_format: str = "auto"
-    nf4_double_quant: bool = False
+    nf4_double_quant: bool | None = None
+    nf4_block_size: int | None = None
     rank: int = 16
     expert_rank: int = 16
     full_finetune: bool = False
@@ -100,7 +101,9 @@ class Planner:
 
     def estimate(self, s: Setting) -> Estimate:
         nf4 = (
-            NF4(double_quant=s.nf4_double_quant).expert_bytes(self.shapes[0]._replace(inputs=4096))
+            NF4(s.nf4_block_size or NF4.block_size, bool(s.nf4_double_quant)).expert_bytes(
+                self.shapes[0]._replace(inputs=4096)
+            )
             / self.shapes[0].outputs
             / 4096
         )
@@ -173,11 +176,13 @@ class Planner:
     def recommend(self, wanted: Setting, limit: float) -> Setting | None:
         """The most exact format that fits, at the fullest rank, in the layout that sends least."""
         formats: list[dict[str, Any]] = [{}]
-        if not self.is_packed and wanted.expert_format == "auto" and not wanted.full_finetune:
-            formats += [
-                {"expert_format": "nf4"},
-                {"expert_format": "nf4", "dense_format": "nf4", "nf4_double_quant": True},
-            ]
+        if not (self.is_packed or wanted.full_finetune):
+            # Only what the user left open is changed.
+            for name in ("expert_format", "dense_format"):
+                formats += [formats[-1] | {name: "nf4"}] if getattr(wanted, name) == "auto" else []
+            tightest = replace(wanted, **formats[-1])
+            if wanted.nf4_double_quant is None and "nf4" in (tightest.expert_format, tightest.dense_format):
+                formats.append(formats[-1] | {"nf4_double_quant": True})
         sizes = [n for n in range(2, min(wanted.ranks, self.shapes[0].experts) + 1) if wanted.ranks % n == 0]
         layouts = [
             replace(wanted, sharded=False),

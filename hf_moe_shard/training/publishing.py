@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.hub import MODEL_FILES, UploadError, upload
-from .checkpoints import Checkpoints
+from .resuming import Resuming
 
 logger = logging.getLogger(__name__)
 
 
-class Publishing(Checkpoints):
+class Publishing(Resuming):
     hub_model_id: str | None
     _uploader: ThreadPoolExecutor | None = None
     _latest_upload: Future | None = None

@@ -1,5 +1,6 @@
 """`MoeTrainer`, and the mixin that gives any `Trainer` subclass the same."""
 
+import logging
 import os
 from contextlib import nullcontext
 from functools import partial
@@ -14,9 +15,12 @@ from ..files import staged
 from ..models.language_model import LanguageModel
 from . import picture
 from .engines import base_of
+from .held_out import HeldOutLoss, without_repeats
 from .interrupts import Interrupts
 from .publishing import Publishing
 from .routing import RoutingCounts
+
+logger = logging.getLogger(__name__)
 
 
 class MoeTrainerMixin(Publishing):
@@ -55,8 +59,6 @@ class MoeTrainerMixin(Publishing):
         self._check_what_trains()
         if isinstance(resume_from_checkpoint, os.PathLike):
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-        if not resume_from_checkpoint:
-            self.set_aside_earlier_run()
         with self._interrupts.deferred():
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
 
@@ -79,7 +81,14 @@ class MoeTrainerMixin(Publishing):
         if getattr(self, "gather_function", None) == self.accelerator.gather:
             # Seq2SeqTrainer's choice would count the examples that are repeated to even out the ranks.
             self.gather_function = self.accelerator.gather_for_metrics
-        return super().evaluation_loop(*args, **kwargs)
+        if not self._owns_loss:
+            return super().evaluation_loop(*args, **kwargs)
+        with HeldOutLoss(base_of(self.model), self.args) as held_out:
+            output = super().evaluation_loop(*args, **kwargs)
+        key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        if key in output.metrics and (mean := held_out.mean()) is not None:
+            output.metrics[key] = mean
+        return output
 
     def prediction_step(
         self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None, **kwargs: Any
@@ -88,6 +97,7 @@ class MoeTrainerMixin(Publishing):
         if self._owns_loss:
             step = partial(Trainer.prediction_step, self) if step.__qualname__.startswith("SFTTrainer.") else step
             ignore_keys = [*(ignore_keys or self.model.config.keys_to_ignore_at_inference), "aux_loss", "router_logits"]
+            inputs = without_repeats(inputs, self.accelerator, self.args.eval_batch_size)
         self._wants_loss_only = bool(prediction_loss_only)
         try:
             return step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
@@ -95,6 +105,9 @@ class MoeTrainerMixin(Publishing):
             self._wants_loss_only = False
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "train_loss" in logs and self.state.global_step == self._initial_global_step:  # type: ignore[attr-defined]
+            logger.info(f"Nothing to train: the run has already taken its {self.state.global_step} steps.")
+            return
         scalars: dict[str, Any] = {}
         lists: dict[str, Any] = {}
         if logs.keys() & {"loss", "train_loss"} and self.routing.counts:

@@ -1,13 +1,14 @@
 import pytest
 import torch
-from peft import LoraConfig, LoraModel, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import IA3Config, LoraConfig, LoraModel, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft.utils.hotswap import hotswap_adapter
 
 from hf_moe_shard import ExpertLoraConfig, load_adapter
 from hf_moe_shard.experts.grouped_linear import Grouping, Lora, grouped_linear
 from hf_moe_shard.experts.rowwise import drop
 from hf_moe_shard.formats import float_weight
 from hf_moe_shard.kernels import backend_for
-from tests.families import EXPERTS, FAMILIES, adapt, adapt_stock, batch, load, load_stock, logits_of
+from tests.families import EXPERTS, FAMILIES, adapt, adapt_stock, batch, load, load_stock, logits_of, randomize
 
 
 def test_the_trainable_count_is_exact(checkpoint):
@@ -99,3 +100,57 @@ def test_a_config_that_would_mislead_is_refused(checkpoint, config, message):
 def test_a_stock_model_is_refused_by_naming_the_call(checkpoint):
     with pytest.raises(ValueError, match=r"MoeShardConfig\.from_pretrained"):
         get_peft_model(load_stock(checkpoint()), ExpertLoraConfig())
+
+
+def test_factors_on_packed_weights_can_take_the_models_dtype(checkpoint):
+    base = load(checkpoint(), torch.bfloat16, expert_format="nf4", dense_format="nf4")
+    model = get_peft_model(base, ExpertLoraConfig(), autocast_adapter_dtype=False).train()
+    model(**batch()).loss.backward()
+    assert {p.grad.dtype for p in model.parameters() if p.requires_grad} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("options", "dense"),
+    [
+        ({"exclude_modules": ["k_proj"]}, {"q_proj", "v_proj", "o_proj"}),
+        ({"target_modules": r".*\.(q_proj|down_proj)"}, {"q_proj"}),
+    ],
+)
+def test_exclusions_and_patterns(checkpoint, options, dense):
+    trained = [name for name, p in adapt(load(checkpoint("mixtral")), **options).named_parameters() if p.requires_grad]
+    assert {name.split(".")[-4] for name in trained} == dense | {"experts", "base_layer"}
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_embedding_rows_that_an_adapter_brought_are_saved_again(checkpoint, tmp_path, target):
+    base = load_stock(checkpoint())
+    (base.lm_head if target == "lm_head" else base.model.embed_tokens).weight.data[40:60].normal_(std=0.1)
+    stock = adapt_stock(base, target_modules=[target])
+    stock.save_pretrained(tmp_path / "first")
+    load_adapter(load(checkpoint()), tmp_path / "first").save_pretrained(tmp_path / "second")
+    torch.testing.assert_close(logits_of(load_adapter(load(checkpoint()), tmp_path / "second")), logits_of(stock))
+
+
+def test_a_given_state_dict_is_what_is_saved(checkpoint, tmp_path):
+    model = adapt(load(checkpoint()))
+    expected, snapshot = logits_of(model), {name: value.clone() for name, value in model.state_dict().items()}
+    randomize(model).save_pretrained(tmp_path, state_dict=snapshot)
+    torch.testing.assert_close(logits_of(load_adapter(load(checkpoint()), tmp_path)), expected)
+
+
+def test_another_method_loads_back(checkpoint, tmp_path):
+    config = IA3Config(target_modules=["k_proj"], feedforward_modules=[], init_ia3_weights=False)
+    model = get_peft_model(load(checkpoint()), config)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits_of(PeftModel.from_pretrained(load(checkpoint()), tmp_path)), logits_of(model))
+
+
+def test_a_refused_swap_or_merge_changes_nothing(checkpoint, tmp_path):
+    adapt(load(checkpoint())).save_pretrained(tmp_path)
+    model = adapt(load(checkpoint(), expert_format="nf4"))
+    before = logits_of(model)
+    with pytest.raises(NotImplementedError, match="load_adapter"):
+        hotswap_adapter(model, str(tmp_path), "default")
+    with pytest.raises(ValueError, match="packed"):
+        model.merge_adapter()
+    assert torch.equal(logits_of(model), before)

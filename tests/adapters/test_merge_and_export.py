@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 
 import gguf
@@ -176,3 +177,18 @@ def test_merging_holds_no_second_copy(checkpoint, tmp_path, by_command, layers):
     adapt(load(base)).save_pretrained(tmp_path / "adapter")
     layer = os.path.getsize(f"{base}/model.safetensors") / 8
     assert on_ranks(1, merge_growth, base, tmp_path, by_command)[0] <= layers * layer
+
+
+def test_neither_the_base_nor_a_folder_with_an_adapter_takes_the_output(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint(), tmp_path / "base")
+    model = adapt(load(str(base)))
+    for name in ("run", "run/checkpoint"):
+        model.save_pretrained(tmp_path / name)
+    with pytest.raises(SystemExit, match="is also an input"):
+        run("merge", tmp_path / "run", base, "--overwrite")
+    with pytest.raises(SystemExit, match="is also an input"):
+        run("export", tmp_path / "run", tmp_path / "m.gguf", "--model", str(tmp_path / "m.gguf"), "--overwrite")
+    with pytest.raises(SystemExit, match="holds an adapter"):
+        run("merge", tmp_path / "run/checkpoint", tmp_path / "run", "--overwrite")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        model.merge_and_unload().save_pretrained(tmp_path / "run")

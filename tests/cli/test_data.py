@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pytest
@@ -10,9 +12,9 @@ CSV = 'prompt,completion\n007,NA\n"Say ""é, ü"";\nthen",1.50\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
 
 
-def read(tmp_path, name, text):
+def read(tmp_path, name, text, **options):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_examples(str(tmp_path / name)).to_list()
+    return list(read_examples(str(tmp_path / name), **options).values())
 
 
 @pytest.mark.parametrize(
@@ -34,8 +36,8 @@ def test_a_file_as_people_save_it(tmp_path, name, text):
 
 def test_parquet_and_a_dataset_folder(tmp_path):
     Dataset.from_list(CLEAN).to_parquet(tmp_path / "train.parquet")
-    assert read_examples(str(tmp_path / "train.parquet")).to_list() == CLEAN
-    assert read_examples(str(tmp_path)).to_list() == CLEAN
+    assert list(read_examples(str(tmp_path / "train.parquet")).values()) == CLEAN
+    assert list(read_examples(str(tmp_path)).values()) == CLEAN
 
 
 def test_one_column_keeps_its_commas(tmp_path):
@@ -43,6 +45,24 @@ def test_one_column_keeps_its_commas(tmp_path):
         {"text": "one, two; three"},
         {"text": "2024-01-02"},
     ]
+
+
+@pytest.mark.parametrize("texts", [['"Hello"', "b"], ['"Hi," she said', '5" wide'], ["Hello, you", 'a "b"\tc\nd']])
+def test_a_tsv_keeps_its_quotes_whoever_wrote_it(tmp_path, texts):
+    rows, quoted = [["id", "text"], *enumerate(texts)], io.StringIO()
+    csv.writer(quoted, delimiter="\t").writerows(rows)
+    plain = [] if "\t" in texts[1] else ["".join(f"{key}\t{text}\n" for key, text in rows)]
+    for table in (quoted.getvalue(), *plain):
+        assert read(tmp_path, "a.tsv", table) == [{"text": text} for text in texts]
+
+
+def test_a_table_of_conversations_and_a_named_column(tmp_path, caplog):
+    row = {"prompt": [{"role": "user", "content": "a"}], "completion": [{"role": "assistant", "content": "b"}]}
+    table, header = io.StringIO(), [*row, "tools", "body"]
+    csv.writer(table).writerows([header, [*map(json.dumps, row.values()), "", "c"], header])
+    assert read(tmp_path, "a.csv", table.getvalue()) == [row | {"tools": None, "chat_template_kwargs": None}]
+    assert "left out 1 row(s) that repeat the header" in caplog.text
+    assert read(tmp_path, "a.csv", table.getvalue(), text_field="Body") == [{"text": "c"}]
 
 
 def test_conversations(tmp_path):
@@ -67,6 +87,10 @@ def test_conversations(tmp_path):
         ("a.jsonl", JSONL + '{"text": "a"}', "line 3: .* cannot be mixed"),
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "line 1, messages: a message needs"),
         ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.csv", "question,answer,type\nWhere?,Paris,geo\nSay it,Hi,text\n", "none of the first 20 lines"),
+        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tshut"\n', "line 3: this may be a row"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: this cannot be written as UTF-8"),
+        ("a.json", json.dumps({"data": CLEAN}, indent=1), "expected the columns .* found data"),
         ("a.jsonl", "\n", "holds no examples"),
         ("a.xlsx", "", "expected a .jsonl"),
     ],

@@ -35,6 +35,11 @@ def test_weights_and_adapters_are_what_a_load_holds(checkpoint):
     [
         (["--gpus", "1", "--gpu-memory", "80"], {"expert_format": "auto", "expert_r": None}),
         (["--gpus", "1", "--gpu-memory", "24GB"], {"expert_format": "nf4", "expert_r": 8}),
+        (["--gpu-memory", "24", "--expert_format", "nf4"], {"dense_format": "nf4", "expert_r": 8}),
+        (
+            ["--gpu-memory", "32", "--dense_format", "float", "--base_id", "b"],
+            {"expert_format": "nf4", "dense_format": "float", "base_id": "b"},
+        ),
         (["--gpus", "8", "--gpu-memory", "24"], {"expert_format": "auto", "expert_parallel_size": 8}),
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +10,8 @@ from peft import PeftModel
 
 from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.cli import main
-from tests.families import load_stock
+from hf_moe_shard.cli.tokenizing import CountingTrainer
+from tests.families import load_stock, tiny_tokenizer
 from tests.ranks import free_port
 from tests.runs import read_weights
 
@@ -55,6 +57,9 @@ def test_flags_override_yaml_and_the_run_resumes(command, tmp_path, checkpoint, 
         (["--max_length", "2"], "raise --max_length"),
         (["--target_modules", "nope"], "'nope' matches nothing"),
         (["--lora_r", "0"], "at least 1"),
+        (["--assistant_only_loss"], "needs a chat template with"),
+        (["--output", f"{__file__}/out"], "needs a folder that can be written to"),
+        (["--learning_rate", "1e30", "--max_steps", "4"], "are not finite"),
     ],
 )
 def test_bad_input(command, flags, message):
@@ -100,3 +105,40 @@ def test_chat_template_settings_reach_the_template_and_unused_columns_are_named(
     main([*command, "--max_steps", "1", "--chat_template_path", str(tmp_path / "template.jinja"), "--expert_r", "2"])
     assert "2 examples, 11 tokens" in caplog.text and "not used: note" in caplog.text
     assert {target["scale"] for target in SavedAdapter.read(tmp_path / "out").contract["targets"].values()} == {2}
+
+
+def test_a_tool_call_reaches_the_model_as_it_was_written(command, tmp_path, monkeypatch):
+    (tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}{{ m.tool_calls | default('') | tojson }}{% endfor %}"
+    )
+    calls = [[{"z": 0.7, "a": 1e-12, "n": 1}], [{"a": 48.858370123456, "n": 1.5}]]
+    rows = [{"messages": [{"role": "user", "content": "x"}, {"role": "assistant", "tool_calls": c}]} for c in calls]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    seen = []
+    monkeypatch.setattr(CountingTrainer, "train", lambda self, _: seen.extend(self.train_dataset["input_ids"]))
+    main([*command, "--chat_template_path", str(tmp_path / "template.jinja")])
+    assert tiny_tokenizer().batch_decode(seen) == [f'""{json.dumps(call)}' for call in calls]
+
+
+def test_a_row_that_the_template_refuses_is_named_before_the_model_loads(command, tmp_path, monkeypatch):
+    template = "{% if messages[0].content == 'xx' %}{{ raise_exception('no') }}{% endif %}."
+    (tmp_path / "template.jinja").write_text(template)
+    monkeypatch.delattr("hf_moe_shard.cli.train.load_model")
+    with pytest.raises(SystemExit, match="line 2: the chat template refuses"):
+        main([*command, "--chat_template_path", str(tmp_path / "template.jinja")])
+
+
+def test_resuming_takes_the_same_data_and_leaves_other_runs_alone(command, tmp_path, caplog):
+    (tmp_path / "run.yaml").write_text("max_length: null")
+    command += ["--config", str(tmp_path / "run.yaml"), "--max_steps", "1"]
+    main(command)
+    assert "at --max_length None" in caplog.text
+    finished = read_weights(tmp_path / "out")
+    main([*command, "--resume"])
+    torch.testing.assert_close(read_weights(tmp_path / "out"), finished, rtol=0, atol=0)
+    elsewhere = shutil.copytree(tmp_path / "out/checkpoint-1", tmp_path / "checkpoint-1")
+    with pytest.raises(SystemExit, match="holds another run"):
+        main([*command, "--resume_from_checkpoint", str(elsewhere)])
+    (tmp_path / "data.jsonl").write_text((tmp_path / "data.jsonl").read_text().replace("yes", "no!"))
+    with pytest.raises(SystemExit, match="differ: checksum of the tokens"):
+        main([*command, "--resume"])

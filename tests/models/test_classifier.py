@@ -133,3 +133,19 @@ def test_a_language_model_that_shares_a_classifiers_config_saves_an_ordinary_ada
     model.save_pretrained(tmp_path)
     stock = PeftModel.from_pretrained(load_stock(checkpoint()), tmp_path)
     torch.testing.assert_close(logits_of(stock), logits_of(model))
+
+
+def test_a_head_that_read_the_pad_token_is_not_left_for_stock_to_misread(checkpoint, tmp_path):
+    model, inputs = adapt(load(checkpoint(), auto=Classifier)).train(), batch() | {"labels": None}
+    inputs["input_ids"][0, -1] = model.config.pad_token_id
+    with pytest.warns(UserWarning, match="ends in the pad token"):
+        expected = model(**inputs).logits
+    model.save_pretrained(tmp_path / "first")
+    again = load_adapter(load(checkpoint(), auto=Classifier), tmp_path / "first")
+    again.save_pretrained(tmp_path / "second")
+    with pytest.raises(ValueError, match="with pad token pooling"):
+        PeftModel.from_pretrained(load_stock(checkpoint(), auto=Classifier), tmp_path / "second")
+    again.merge_and_unload().save_pretrained(tmp_path / "merged")
+    with pytest.raises(ValueError, match="with pad token pooling"):
+        load_stock(tmp_path / "merged", auto=Classifier)
+    torch.testing.assert_close(load(tmp_path / "merged", auto=Classifier)(**inputs).logits, expected)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, JambaConfig
 
 from hf_moe_shard import MoeShardConfig
@@ -94,3 +95,17 @@ def test_four_ranks_of_which_one_has_an_empty_batch(checkpoint, tmp_path):
     expected = train_on_packs(one, [[index] for index in range(5)])
     assert on_ranks(4, train_on_packs, four, [[0, 1], [], [2], [3, 4]])[0] == pytest.approx(expected, abs=1e-5)
     torch.testing.assert_close(read_weights(four.output), read_weights(one.output), rtol=0, atol=1e-5)
+
+
+def test_a_device_map_moves_the_pack_between_layers(checkpoint):
+    model = adapt(load(checkpoint()))
+    # To torch this is another device, so Accelerate's hook copies the layer's inputs as it would between GPUs.
+    add_hook_to_module(model.get_base_model().model.layers[1], AlignDevicesHook())._hf_hook.execution_device = "cpu:1"
+    assert_as_one_by_one(model)
+
+
+def test_flash_attention_refuses_a_pack_of_several_rows(checkpoint):
+    model, packed = load(checkpoint()), flatten(DOCUMENTS)
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match="one row only"):
+        model(**{name: value.repeat(2, 1) for name, value in packed.items()})

@@ -216,3 +216,22 @@ def test_checkpointing_drops_the_same_values_in_both_runs(saved, reentrant):
         weight.data += change
         values.append(loss().item())
     assert (values[0] - values[1]) / 2e-3 == pytest.approx(weight.grad.norm().item(), rel=0.05)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    "lora",
+    [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [5, 50]}],
+    ids=str,
+)
+def test_a_merge_that_unties_the_head_keeps_the_logits(saved, tmp_path, family, lora):
+    def logits(model):
+        return model.eval()(**SOURCE, labels=LABELS).logits
+
+    model = adapt(load(saved(family), auto=Seq2Seq), **lora)
+    expected = logits(model)
+    model.save_pretrained(tmp_path / "adapter")
+    main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "by command")])
+    model.merge_and_unload().save_pretrained(tmp_path / "in memory")
+    for name in ("by command", "in memory"):
+        torch.testing.assert_close(logits(load(tmp_path / name, auto=Seq2Seq)), expected, rtol=1e-4, atol=1e-4)

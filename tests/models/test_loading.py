@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, pipeline
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, Qwen3MoeForCausalLM, pipeline
 
 from hf_moe_shard import MoeShardConfig
 from hf_moe_shard.adapters import SavedAdapter
@@ -236,3 +236,9 @@ def test_a_snapshots_commit_is_recorded_beside_the_hub_id(checkpoint, tmp_path):
 
 def test_a_multimodal_checkpoint_loads_as_its_text_model():
     assert sweep.check("dots3_note")[0] == "matches stock"
+
+
+def test_a_familys_own_class_cannot_ignore_the_options(checkpoint):
+    config = MoeShardConfig.from_pretrained(checkpoint(), expert_format="nf4")
+    with pytest.raises(ValueError, match="load with an Auto class"):
+        Qwen3MoeForCausalLM.from_pretrained(checkpoint(), config=config)

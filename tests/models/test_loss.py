@@ -104,3 +104,14 @@ def test_a_head_with_dropout_or_two_adapters(checkpoint, names, dropout):
         value = model(inputs["input_ids"], shift_labels=inputs["input_ids"], skip_logits=skip_logits).loss
         results.append((value, torch.autograd.grad(value, leaves)))
     torch.testing.assert_close(*results)
+
+
+def test_skipped_logits_are_where_stock_has_them_and_as_they_were_then(checkpoint):
+    model = adapt(load(checkpoint()), target_modules=["lm_head"]).train()
+    with torch.no_grad(), model.disable_adapter():
+        outputs = [model(**batch(), use_cache=False) for _ in range(3)]
+    stock = load_stock(checkpoint()).train()(**batch(), use_cache=False)
+    assert outputs[0][0] is outputs[0].loss and "logits" not in dict(outputs[0].items())
+    for logits in (outputs[0][1], outputs[1].get("logits"), outputs[2].to_tuple()[-1]):
+        torch.testing.assert_close(logits, stock[1])
+        assert not logits.requires_grad

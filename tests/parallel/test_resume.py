@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from hf_moe_shard import MoeTrainer
+from hf_moe_shard.parallel import collecting
 from tests.ranks import on_ranks
 from tests.runs import Run, assert_same_run, read_weights, train
 
@@ -77,10 +78,47 @@ def test_a_resume_that_would_not_be_exact_is_refused(checkpoint, tmp_path):
     run = Run(checkpoint(), tmp_path, args=SAVING)
     train(run)
     shutil.rmtree(tmp_path / "checkpoint-4")
-    with pytest.raises(ValueError, match="took 8 examples a step and this run takes 4"):
+    with pytest.raises(ValueError, match=r"examples per step \(8, now 4\)"):
         train(replace(run, resume=True, args=SAVING | {"gradient_accumulation_steps": 1}))
+    for change, message in (({"seed": 1}, r"seed \(42, now 1\)"), ({"optim": "sgd"}, "not of 'sgd'")):
+        with pytest.raises(ValueError, match=message):
+            train(replace(run, resume=True, args=SAVING | change))
     with pytest.raises(ValueError, match=r"scale of .* the adapter has 2\.0, the model has 4\.0"):
         train(replace(run, resume=True, lora={"lora_alpha": 16}))
     (tmp_path / "checkpoint-2/optimizer.pt").unlink()
     with pytest.raises(ValueError, match=r"no optimizer\.pt"):
         train(replace(run, resume=True))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_resumed_run_follows_its_own_rate_and_keeps_the_steps_it_abandons(checkpoint, tmp_path, world):
+    run = Run(checkpoint(), tmp_path, args=SAVING)
+    train(run)
+    changes = {"learning_rate": 1e-4, "weight_decay": 0.3, "max_steps": 3}
+    again = placed(run, tmp_path, world, "auto", resume=str(tmp_path / "checkpoint-2"), args=SAVING | changes)
+    assert on_ranks(world, train, again)[0][-1]["learning_rate"] == pytest.approx(1e-4 / 3)
+    assert torch.load(tmp_path / "checkpoint-3/optimizer.pt")["param_groups"][0]["weight_decay"] == 0.3
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+    assert (tmp_path / "_earlier-run-1/checkpoint-4").is_dir()
+
+
+@pytest.mark.parametrize(("world", "engine"), [(1, "auto"), (2, "zero3"), (2, "fsdp2")])
+def test_a_run_that_diverges_stops_with_a_finite_checkpoint(checkpoint, tmp_path, world, engine):
+    args = SAVING | {"save_steps": 1, "save_total_limit": 1, "learning_rate": 1e30}
+    errors = on_ranks(world, train, placed(Run(checkpoint(), "", args=args), tmp_path, world, engine), may_fail=True)
+    assert all("are not finite" in str(error) for error in errors)
+    (kept,) = tmp_path.glob("checkpoint-*")
+    assert all(tensor.isfinite().all() for tensor in read_weights(kept).values())
+
+
+def save_onto_a_full_disk(run):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    collecting.IN_MEMORY_BYTES, os.posix_fallocate = 0, full
+    run.model().save_pretrained(run.output)
+
+
+def test_a_full_disk_while_gathering_fails_on_every_rank(checkpoint, tmp_path):
+    run = placed(Run(checkpoint(), ""), tmp_path, 2, "auto")
+    assert all("No space" in str(error) for error in on_ranks(2, save_onto_a_full_disk, run, may_fail=True, timeout=60))

@@ -70,9 +70,22 @@ def test_sft_trainer_takes_the_config_and_the_mixin_changes_no_result(checkpoint
         trainer = kind(load(checkpoint(), **NF4), args, train_dataset=data, **setup)
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
-        losses.append(trainer.evaluate()["eval_loss"])
-        assert losses[-1] < before - 0.1
+        assert trainer.evaluate()["eval_loss"] < before - 0.1
+        losses.append(trainer.model(**pad(examples())).loss.item())
     assert losses[0] == pytest.approx(losses[1], abs=0.05 if bf16 else 1e-4)
+
+
+def test_one_process_takes_one_of_several_gpus(checkpoint, tmp_path):
+    args = arguments(tmp_path)
+    args._n_gpu = 2
+    assert MoeTrainer(adapt(load(checkpoint())), args).args.train_batch_size == args.per_device_train_batch_size
+
+
+def test_offloaded_layers_are_refused(checkpoint, tmp_path):
+    model = load(checkpoint())
+    model.hf_device_map = {"model": 0, "lm_head": "cpu"}
+    with pytest.raises(RuntimeError, match="offloaded layers"):
+        adapt(model).train()(**pad(examples(2)))
 
 
 def test_a_packed_model_without_an_adapter_is_refused(checkpoint, tmp_path):

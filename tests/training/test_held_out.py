@@ -1,0 +1,29 @@
+"""The held-out loss is the mean over tokens, however they are batched."""
+
+import pytest
+import torch.nn.functional as F
+from transformers import DataCollatorWithFlattening
+
+from hf_moe_shard import MoeTrainer
+from tests.families import load, load_stock
+from tests.ranks import on_ranks
+from tests.runs import arguments, examples, pad
+
+DATA = examples(7)
+
+
+def held_out_losses(path, output, ranks):
+    model, losses = load(path, expert_parallel_size=ranks, output_router_logits=True), []
+    for collate, size in ((pad, 1), (pad, 3), (DataCollatorWithFlattening(), 3)):
+        args = arguments(output, per_device_eval_batch_size=size, label_smoothing_factor=0.1)
+        losses.append(MoeTrainer(model, args, collate, eval_dataset=DATA).evaluate()["eval_loss"])
+    return losses
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_it_is_stocks_cross_entropy_over_all_tokens(checkpoint, tmp_path, world):
+    inputs = pad(DATA)
+    logits = load_stock(checkpoint())(**inputs).logits
+    expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten(), label_smoothing=0.1)
+    for losses in on_ranks(world, held_out_losses, checkpoint(), tmp_path, world):
+        assert losses == pytest.approx([expected.item()] * 3, abs=1e-5)
