@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,10 @@ from typing import Any
 import jinja2
 from huggingface_hub import ModelCardData
 
+from ..experts import Experts
+from ..formats import NF4
 from ..models.pooling_mark import stock_loads
+from ..models.structure import stored_matrices
 from .contract import Contract
 
 CARD_FILE, PICTURE_FILE = "README.md", "routing.svg"
@@ -36,7 +39,7 @@ def is_ours(card: Path) -> bool:
     return not card.exists() or _MARK.encode() in card.read_bytes()
 
 
-def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
+def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder: str | None = None) -> None:
     """`name` is the adapter's Hub id or its folder's name."""
     record: TrainingRecord = getattr(base, "training_record", TrainingRecord())
     auto_class, task = next(value for ending, value in _TASKS.items() if type(base).__name__.endswith(ending))
@@ -59,8 +62,9 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
         targets=[(_as_text(matrix), count, *rest) for (matrix, *rest), count in rows.items()],
         auto_class=auto_class,
         base_literal=repr(contract["base_id"]),
-        adapter_literal=repr(name),
-        options="".join(f", {key}={value!r}" for key, value in _loading_options(base).items()),
+        adapter_literal=repr(name) + (f", subfolder={subfolder!r}" if subfolder else ""),
+        vocabulary=base.loaded_embeddings.known_changed(base.config) and base.config.get_text_config().vocab_size,
+        options="".join(f", {key}={value!r}" for key, value in _loading_options(base, contract, on_hub).items()),
         on_hub=on_hub,
         stock_loads=stock_loads(contract),
         figures={
@@ -75,14 +79,15 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str) -> None:
         (folder / PICTURE_FILE).write_text(record.picture, encoding="utf-8")
 
 
-def _loading_options(base: Any) -> dict[str, Any]:
-    options = base.config.shard_options
-    chosen = {
-        name: getattr(options, name) for name in ("expert_format", "dense_format", "nf4_block_size", "nf4_double_quant")
-    }
-    chosen["gguf_file"] = options.gguf_file and (
-        Path(options.gguf_file).name if Path(options.gguf_file).is_absolute() else options.gguf_file
-    )
+def _loading_options(base: Any, contract: Contract, on_hub: bool) -> dict[str, Any]:
+    chosen = {"revision": contract["base_revision"] if on_hub else None}
+    chosen |= {name: getattr(base.config, name) for name in ("expert_format", "dense_format")}
+    for _, module, attribute in stored_matrices(base):
+        # The base may have been reopened from a packed save, with no options.
+        if isinstance(format := module.layouts[attribute][0], NF4):
+            chosen["expert_format" if isinstance(module, Experts) else "dense_format"] = "nf4"
+            chosen |= {f"nf4_{key}": value for key, value in asdict(format).items() if value != getattr(NF4, key)}
+    chosen |= {"gguf_file": contract["gguf_file"], **contract["config"]}
     if hasattr(base, "score"):
         chosen |= {"num_labels": base.config.num_labels, "pooling": base.config.pooling}
     return {name: value for name, value in chosen.items() if value not in (None, "auto")}

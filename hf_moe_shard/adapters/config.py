@@ -70,7 +70,12 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
         modules = _suffixes(attention_linears(model), module_names)
     elif modules == "all-linear":
         modules = _suffixes(body_linears(model), module_names)
-    elif not isinstance(modules, str) and parameters is None:
+    elif isinstance(modules, str):
+        picked = {name for name in module_names if re.fullmatch(modules, name)}
+        leaves = {name.rpartition(".")[2] for name in picked}
+        # For some families PEFT keeps only the last words of what a pattern matches, and so adapts every layer.
+        modules = picked if picked != {name for name in module_names if name.rpartition(".")[2] in leaves} else modules
+    elif parameters is None:
         # Habit lists the experts' projections here. They are adapted anyway.
         aliases = _EXPERT_ALIASES & set(modules)
         dense = [name for name in body_linears(model) if name.rpartition(".")[2] in aliases]

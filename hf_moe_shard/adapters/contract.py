@@ -78,12 +78,14 @@ def describe_adapter(layer: Any, adapter: str) -> dict[str, Any]:
 
 def describe(model: PeftModel, adapter: str) -> Contract:
     base = model.get_base_model()
+    gguf_file = base.config.gguf_file
     pooling = base.config.pooling if isinstance(base, SequenceClassifier) else None
     return {
         "version": VERSION,
         "base_id": base.base_id,
         "base_revision": base.config.base_revision,
-        "gguf_file": base.config.gguf_file and os.path.basename(base.config.gguf_file),
+        "gguf_file": os.path.basename(gguf_file) if gguf_file and os.path.exists(base.name_or_path) else gguf_file,
+        "config": base.config.overrides or {},
         "pooling": pooling,
         "pools_pad_token": pooling and getattr(base.config, "pools_pad_token", False),
         "labels": pooling and [name for _, name in sorted(base.config.id2label.items())],
@@ -112,7 +114,12 @@ def parse(text: str, source: str) -> Contract:
         for target in targets.values()
         for field, kind in _TARGET_FIELDS.items()
     )
-    if not (whole and isinstance(contract.get("base_id"), str) and contract["base_id"]):
+    if not (
+        whole
+        and isinstance(contract.get("config", {}), dict)
+        and isinstance(contract.get("base_id"), str)
+        and contract["base_id"]
+    ):
         raise AdapterError(f"{source} has a corrupt contract in its metadata: a field is missing or of the wrong type")
     return contract
 
@@ -123,6 +130,9 @@ def check(saved: Contract, present: Contract, required: Collection[str], source:
     for field in ("base_id", "base_revision", "pooling"):
         if saved.get(field) and present[field] and saved[field] != present[field]:
             differing[field, repr(saved[field]), repr(present[field])] = []
+    for key, value in saved.get("config", {}).items():
+        if (own := present["config"].get(key)) != value:
+            warnings.warn(f"{source} was trained with {key}={value!r}, and the model has {own!r}", stacklevel=2)
     for name, target in saved["targets"].items():
         found = present["targets"].get(name) or {"shape": None}
         # An adapter that was frozen when saved says nothing about what should train.

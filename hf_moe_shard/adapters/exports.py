@@ -38,6 +38,7 @@ def _matrices(model: PeftModel, target: str) -> Iterator[_Matrix]:
     """Gate and up apart, each with the A that they share."""
     config, adapted = model.peft_config["default"], dict(adapted_layers(model, "default"))
     extra = [key for key in file_keys(model, "default", False) if ".lora_A." not in key and ".lora_B." not in key]
+    extra += ["changed embeddings"] if model.loaded_embeddings.known_changed(model.config) else []
     if feature := unsupported_feature(config) or (extra and extra[0].removeprefix(PREFIX)):
         raise ValueError(f"{target} cannot load {feature} from an adapter: merge it instead")
     for name, layer in adapted.items():
@@ -63,7 +64,7 @@ def write_vllm(model: PeftModel, folder: Path) -> None:
         raise ValueError(f"vLLM's names are known for {', '.join(FAMILIES.values())}, and not for {family}")
     if len({matrix.role for matrix in matrices} - {None}) not in (0, 3):
         raise ValueError("vLLM needs all of an expert's projections adapted, or none: merge the adapter instead")
-    rank, scale = max(matrix.a.shape[-2] for matrix in matrices), matrices[-1].scale
+    rank, scale = max(matrix.a.shape[-2] for matrix in matrices), matrices[-1].scale or 1.0
     routers, tensors, targets = routers_of(base), {}, set()
     for matrix in matrices:
         padding, module = rank - matrix.a.shape[-2], matrix.module
@@ -96,7 +97,7 @@ def write_gguf(model: PeftModel, path: Path) -> None:
     if config.model_type not in architectures:
         raise ValueError(f"GGUF names are known for {', '.join(architectures)}, and not for {config.model_type}")
     matrices, names = list(_matrices(model, "llama.cpp")), {v: k for k, v in layer_names(config.model_type).items()}
-    alpha = float(torch.tensor(matrices[-1].scale * matrices[-1].a.shape[-2]))
+    alpha = float(torch.tensor((matrices[-1].scale or 1.0) * matrices[-1].a.shape[-2]))
     writer = gguf.GGUFWriter(path, architectures[config.model_type])
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")

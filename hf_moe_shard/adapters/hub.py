@@ -40,7 +40,9 @@ def upload(
             repo_id=repo_id, folder_path=folder, allow_patterns=files, ignore_patterns=ignored, **commit
         )
     except Exception as error:
-        retry = ["hf", "upload", repo_id, str(folder), *(["--private"] if private else [])]
+        retry = ["hf", "upload", repo_id, str(folder), *filter(None, [commit.get("path_in_repo")])]
+        retry += [flag for flag, wanted in (("--private", private), ("--create-pr", commit.get("create_pr"))) if wanted]
+        retry += ["--revision", commit["revision"]] if commit.get("revision") else []
         retry += [word for pattern in files or () if any(folder.glob(pattern)) for word in ("--include", pattern)]
         raise UploadError(
             f"The upload to {repo_id} failed: {error}\nNothing is lost: the files are in {folder}. To try again, run\n"

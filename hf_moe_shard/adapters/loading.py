@@ -1,6 +1,7 @@
 """From a folder to a model's adapter. Everything is checked on an empty twin before the model is touched."""
 
 import copy
+import json
 import os
 from collections.abc import Collection
 from typing import Any, cast
@@ -15,6 +16,8 @@ from ..experts.derived import derive
 from ..garbage import collection_paused
 from ..models import MoeShardModel
 from ..models.base_id import stated_base_id
+from ..models.embeddings import same_values
+from ..models.structure import stock_name
 from ..parallel import Whole, local_shape
 from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
@@ -77,15 +80,13 @@ def load_adapter(
 
     if not exists:
         model = _attach(model, config, saved, adapter_name)
-    _assign(model, tensors)
+    _assign(model, tensors, adapter_name)
     if base_id:
         base.config.base_id = base_id
     if labels := terms.get("labels"):
         _name_labels(base.config, labels, terms.get("problem_type"))
     if terms.get("pools_pad_token"):
         base.config.pools_pad_token = True
-    if any(f".{adapter_name}." not in f"{name}." for name in tensors):
-        base.embeddings_changed = True
     if not is_trainable:
         model.eval()
     return model
@@ -147,6 +148,7 @@ def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, 
         "base_id": base_id or base.base_id,
         "base_revision": base.config.base_revision,
         "pooling": getattr(base.config, "pooling", None),
+        "config": json.loads(base.config.to_json_string(use_diff=False)) if terms.get("config") else {},
         "targets": targets,
     }
 
@@ -196,14 +198,21 @@ def _checked_tensors(
     return {allowed[key]: tensor for key, tensor in tensors.items()}
 
 
-def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    whole, factors = Whole(model), expert_factors(model)
+def _assign(model: Any, tensors: dict[str, Tensor], adapter: str) -> None:
+    whole, factors, loaded = Whole(model), expert_factors(model), model.get_base_model().loaded_embeddings
     for name, tensor in tensors.items():
-        value, (module, _, attribute) = (
-            factors[name].from_stock(tensor) if name in factors else tensor,
-            name.rpartition("."),
-        )
-        if whole.tensors[name].is_meta:
-            setattr(model.get_submodule(module), attribute, nn.Parameter(value.contiguous(), requires_grad=False))
+        value, held = factors[name].from_stock(tensor) if name in factors else tensor, whole.tensors[name]
+        if f".{adapter}." not in f"{name}.":
+            # Stock PEFT saves an embedding or head whenever it adapts one, changed or not.
+            differs = (
+                loaded.differ(stock_name(name), value) if held.is_meta else not same_values(whole.read(name), value)
+            )
+            if not differs:
+                continue
+            loaded.replaced = True
+        if held.is_meta:
+            parameter = nn.Parameter(value.contiguous(), requires_grad=False)
+            for module, _, attribute in (key.rpartition(".") for key, tied in whole.tensors.items() if tied is held):
+                setattr(model.get_submodule(module), attribute, parameter)
         else:
             whole.write(name, value)

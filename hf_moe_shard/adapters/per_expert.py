@@ -58,8 +58,8 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
     }
     routers = {name for name, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
     config = copy.deepcopy(saved.config)
-    # A regular expression, because PEFT reads names such as up_proj in a list as the experts'.
-    config.target_modules = "|".join(f"{re.escape(name)}(?:)" for name in sorted(dense - routers)) or []
+    # Whole names, because PEFT reads a bare up_proj as the experts', and widens a pattern to every layer.
+    config.target_modules = dense - routers
     config.target_parameters, config.layers_to_transform, config.layers_pattern = (
         [f"{n}.weight" for n in dense & routers],
         None,

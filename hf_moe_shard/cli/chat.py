@@ -19,11 +19,12 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "se
 def run(options: Namespace) -> None:
     sampling = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
     Sampler(**sampling)
-    config, tokenizer = load_config(options), load_tokenizer(options)
+    saved = SavedAdapter.read(options.adapter) if options.adapter else None
+    config, tokenizer = load_config(options, saved), load_tokenizer(options)
     if not tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template; use an instruction-tuned model, or Session in Python")
     model = load_model(options, config, device_map=torch.accelerator.current_accelerator(check_available=True))
-    model = attach(model, SavedAdapter.read(options.adapter)) if options.adapter else model
+    model = attach(model, saved) if saved else model
     session = Session(model, tokenizer, options.context_length)
 
     history = [{"role": "system", "content": options.system}] if options.system else []

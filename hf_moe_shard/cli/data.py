@@ -127,7 +127,7 @@ def _checked(rows: Rows, text_field: str) -> Iterator[tuple[str, dict[str, Any]]
         if kinds == {True}:
             for name in ("tools", "chat_template_kwargs"):
                 value = row.get(name) or None
-                example[name] = _plain(_loads(value, f"{where}, {name}") if isinstance(value, str) else value)
+                example[name] = _plain(_loads(value, f"{where}, {name}") if isinstance(value, str) else value) or None
         try:
             json.dumps(example, ensure_ascii=False).encode()
         except (UnicodeEncodeError, TypeError) as error:

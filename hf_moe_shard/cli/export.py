@@ -13,6 +13,9 @@ def run(options: Namespace) -> None:
     output = Path(options.output)
     check_new(output, options.overwrite)
     model = open_adapted(options, needs_weights=False)
+    if model.loaded_embeddings.replaced:
+        # Only the base's own can tell whether they have changed.
+        model = open_adapted(options, needs_weights=True)
     if (options.format or ("gguf" if output.suffix.lower() == ".gguf" else "vllm")) == "gguf":
         if output.is_dir():
             raise ValueError(f"{output} is a folder; a GGUF adapter is one file, such as adapter.gguf")

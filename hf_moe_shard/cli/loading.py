@@ -10,12 +10,16 @@ from transformers.utils import cached_file
 
 from .. import models
 from ..adapters import SavedAdapter, load_adapter
-from ..models.config import OPTION_NAMES
+from ..models.config import OPTION_NAMES, changes_outputs
 
 
-def load_config(options: Namespace) -> Any:
+def load_config(options: Namespace, adapter: SavedAdapter | None = None) -> Any:
+    """With the changes that the adapter was trained under."""
     given = {name: value for name in OPTION_NAMES if (value := getattr(options, name, None)) is not None}
-    return models.MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
+    config = models.MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
+    changes = ((adapter and adapter.contract) or {}).get("config", {})
+    config.update({key: changes[key] for key in changes.keys() & config.to_dict().keys() if changes_outputs(key)})
+    return config
 
 
 def load_tokenizer(options: Namespace) -> Any:
@@ -42,7 +46,7 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
     inputs = options.adapter, options.model, Path(options.model, options.gguf_file or "")
     if Path(options.output).resolve() in {Path(path).resolve() for path in inputs}:
         raise ValueError(f"The output {options.output} is also an input")
-    config = load_config(options)
+    config = load_config(options, saved)
     classifies = saved.config.task_type == "SEQ_CLS"
     auto = (
         AutoModelForSequenceClassification

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import re
 from collections.abc import Callable, Iterator
 
 MAX_TITLE_ROWS = 20
@@ -45,13 +46,17 @@ def _find_header(lines: list[str], columns_used: Callable[[list[str]], int]) -> 
             used = columns_used(names)
             # Below a line that is as full as it, one fitting word is a cell of some other table.
             full = (_names(above, delimiter) for above in lines[:number] if f"{delimiter} " not in above)
-            if used > 1 or (used and not any(1 < len(names) == len(cells) and all(cells) for cells in full)):
+            if used > 1 or (used and not any(1 < len(names) == len(cells) and _are_words(cells) for cells in full)):
                 return number, delimiter
     return None
 
 
 def _names(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
+
+
+def _are_words(cells: list[str]) -> bool:
+    return all(cell[:1].isalpha() for cell in cells)
 
 
 def _quoted(lines: list[str], start: int, delimiter: str, source: str) -> _Numbered:
@@ -77,10 +82,21 @@ def _tabbed(lines: list[str], start: int, delimiter: str, source: str) -> _Numbe
         quoted = _quoted(lines, start, delimiter, source)
     except ValueError:
         return plain
-    if joined := dict(plain).keys() - dict(quoted).keys():
-        raise ValueError(
-            f"{source}, line {min(joined)}: this may be a row, or part of a quoted cell above it; use CSV or JSONL"
-        )
-    pairs = (pair for (_, a), (_, b) in zip(plain, quoted, strict=True) for pair in zip(a, b, strict=False))
-    needless = any(raw.startswith('"') and cell and not set(cell) & set('",;') for raw, cell in pairs)
-    return plain if needless else quoted
+    raw = [(number, cell) for number, cells in plain[1:] for cell in cells if '"' in cell]
+    if any('""' in cell[1:] for _, cell in raw) or not raw:
+        return quoted
+    texts = {number for number, cells in plain if any(cell.strip('" ') for cell in cells)}
+    joined = texts - dict(quoted).keys()
+    if not joined and any(not cell.startswith('"') for _, cell in raw):
+        return plain
+    # A writer quotes a cell for its commas or spaces, or else quotes its whole column.
+    bare = {column for _, cells in plain[1:] for column, cell in enumerate(cells) if cell and cell[0] != '"'}
+    needless = {
+        number
+        for number, cells in plain[1:]
+        for column, cell in enumerate(cells)
+        if re.fullmatch(r'"[^\s",;]([^",;]*[^\s",;])?"', cell) and column in bare
+    }
+    if unclear := joined or needless:
+        raise ValueError(f"{source}, line {min(unclear)}: its quotes may or may not be text; save it as CSV or JSONL")
+    return quoted

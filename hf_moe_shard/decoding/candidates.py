@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .changes import learns_a_prompt
+
 
 class TopTokens(NamedTuple):
     token_ids: Tensor
@@ -19,6 +21,8 @@ class Candidates:
     def __init__(self, model: Any, source_ids: Tensor | None = None, source_mask: Tensor | None = None) -> None:
         if model.config.is_encoder_decoder != (source_ids is not None):
             raise ValueError("source_ids are needed for an encoder-decoder model, and for no other")
+        if learns_a_prompt(model):
+            raise ValueError("Candidates cannot apply a learned prompt or prefix; use generate()")
         self.model, self.source_ids, self.source_mask = model.eval(), source_ids, source_mask
         self.ids: Tensor | None = None
         self.mask: Tensor | None = None

@@ -15,8 +15,10 @@ from ..kernels import backend_for
 from ..kernels.cpu.decoders import NOTHING, readable, stored
 from ..kernels.cpu.panels import MAX_COLUMNS
 from ..kernels.cpu.step.layout import Decoder
-from ..kernels.cpu.target import LANES
+from ..kernels.cpu.target import KINDS, LANES
+from ..models.layers import RMSNorm
 from ..parallel.tensors import under_adapters
+from .changes import foreign_code
 
 FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
 
@@ -38,7 +40,15 @@ class Description:
             raise Unsupported("it has no sliding window")
         if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
             raise Unsupported("this rotary embedding changes with the length")
+        if model.dtype not in KINDS:
+            raise Unsupported(f"it does not compute in {model.dtype}")
+        if foreign_code(model):
+            raise Unsupported("it would skip a hook or a replaced forward")
         self.kept: list[Any] = []
+        self.epsilon, settings = float(config.rms_norm_eps), {_settings(layer) for layer in backbone.layers}
+        chosen, renormalizes, scaling, causal = settings.pop()
+        if settings or not (causal and getattr(config, "is_causal", True)):
+            raise Unsupported("its layers must all be causal and alike")
         self.rank, first = 0, backbone.layers[0].self_attn
         table = [word for layer in backbone.layers for word in self._layer(layer)]
         head, experts = self._projection(model.lm_head), under_adapters(_moe(backbone.layers[0]).experts)
@@ -49,43 +59,44 @@ class Description:
             layers=self._address(np.array(table, np.int64)),
             layer_count=len(backbone.layers),
             embedding=self._stored(_weight(_unadapted(backbone.embed_tokens), "weight")),
-            final_norm=self._vector(_unadapted(backbone.norm).weight),
+            final_norm=self._norm(backbone.norm),
             head=self._address(np.array(head, np.int64)),
             hidden=hidden,
             heads=config.num_attention_heads,
             key_heads=config.num_key_value_heads,
             head_width=first.head_dim,
             experts=count,
-            chosen=config.num_experts_per_tok,
+            chosen=chosen,
             expert_width=width,
             rank=self.rank,
             norms_per_head=config.model_type == "qwen3_moe",
-            renormalizes=bool(getattr(config, "norm_topk_prob", True)),
-            epsilon=float(config.rms_norm_eps),
+            renormalizes=bool(renormalizes),
+            epsilon=self.epsilon,
             embedding_scale=float(getattr(backbone, "embedding_multiplier", 1)),
-            attention_scale=float(first.scaling),
+            attention_scale=float(scaling),
             residual_scale=float(getattr(backbone.layers[0], "residual_multiplier", 1)),
-            clip=float(getattr(config, "clip_qkv", None) or 0),
+            clip=float(config.clip_qkv or 0) if config.model_type == "olmoe" else 0.0,
         )
-        self.logit_scale = 1 / getattr(config, "logits_scaling", 1)
+        self.logit_scale = 1 / config.logits_scaling if config.model_type == "granitemoe" else 1
 
     def _layer(self, layer: Any) -> list[int]:
         attention, moe, words, column = layer.self_attn, _moe(layer), [], 0
-        if not hasattr(moe, "experts") or not under_adapters(moe.experts).is_swiglu:
-            raise Unsupported("it needs SwiGLU experts in every layer")
         for linear in (attention.q_proj, attention.k_proj, attention.v_proj):
             words += self._projection(linear, column=column)
             column += under_adapters(linear).out_features
-        words += self._projection(attention.o_proj) + self._projection(
-            moe.router if hasattr(moe, "router") else moe.gate
-        )
+        words += self._projection(attention.o_proj) + self._projection(_router(layer))
         words += self._projection(moe.experts, "gate_up_proj") + self._projection(moe.experts, "down_proj")
         norms = (
             layer.input_layernorm,
             layer.post_attention_layernorm,
             *(getattr(attention, f"{x}_norm", None) for x in "qk"),
         )
-        return words + [self._vector(norm and _unadapted(norm).weight) for norm in norms]
+        return words + [0 if norm is None else self._norm(norm) for norm in norms]
+
+    def _norm(self, module: Any) -> int:
+        if not isinstance(_unadapted(module), RMSNorm) or module.variance_epsilon != self.epsilon:
+            raise Unsupported("it has the family's own norms only")
+        return self._vector(module.weight)
 
     def _projection(self, module: Any, name: str = "weight", column: int = 0) -> list[int]:
         adapters = []
@@ -123,6 +134,18 @@ class Description:
 
 def _moe(layer: nn.Module) -> Any:
     return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def _router(layer: nn.Module) -> Any:
+    moe = _moe(layer)
+    if not hasattr(moe, "experts") or not under_adapters(moe.experts).is_swiglu:
+        raise Unsupported("it needs SwiGLU experts in every layer")
+    return moe.router if hasattr(moe, "router") else moe.gate
+
+
+def _settings(layer: Any) -> tuple:
+    router = _unadapted(under_adapters(_router(layer)))
+    return router.top_k, getattr(router, "norm_topk_prob", True), layer.self_attn.scaling, layer.self_attn.is_causal
 
 
 def _unadapted(module: Any) -> Any:

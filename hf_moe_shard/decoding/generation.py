@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .changes import learns_a_prompt
 from .session import even_batches
 
 FEWEST_TOKENS = 32
@@ -24,11 +25,13 @@ def step_for(model: Any, prompt: Tensor, inputs: dict[str, Any]) -> Callable[[Te
         and {name for name, value in inputs.items() if value is not None} <= _USUAL_INPUTS
         and not getattr(inputs.get("cache"), "_is_user_defined", False)
         and not settings.is_assistant
+        # While a PEFT model generates, this method is its own.
+        and not learns_a_prompt(getattr(model.prepare_inputs_for_generation, "__self__", None))
         and inputs.get("position_ids", prompt[:0]).tolist() == [list(range(prompt.shape[1]))]
         and 0 <= int(prompt.min()) <= int(prompt.max()) < model.config.get_text_config().vocab_size
     )
     # The step's cache is in half precision, which whoever chose fp32 would not expect.
-    if not plain_call or model.device.type != "cpu" or model.dtype == torch.float32 or _is_watched(model):
+    if not plain_call or model.device.type != "cpu" or model.dtype == torch.float32 or model.training:
         return None
     from .compiled import CompiledForward
     from .description import Unsupported
@@ -45,13 +48,3 @@ def step_for(model: Any, prompt: Tensor, inputs: dict[str, Any]) -> Callable[[Te
         return logits[None]
 
     return step
-
-
-def _is_watched(model: Any) -> bool:
-    """The step runs no module, so it would skip dropout, and anyone's hook or patch."""
-
-    def has_foreign_code(module: Any) -> bool:
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        return "forward" in vars(module) or any(not str(hook.__module__).startswith("hf_moe_shard.") for hook in hooks)
-
-    return model.training or any(map(has_foreign_code, model.modules()))

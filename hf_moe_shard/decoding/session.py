@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from ..models.language_model import CausalLM
+from .changes import fingerprint, learns_a_prompt
 from .sampling import Sampler
 from .stock import StockForward
 from .text import TextStream
@@ -56,6 +57,8 @@ class Session:
             raise TypeError(
                 "Session needs a causal language model loaded with config=MoeShardConfig.from_pretrained(...)"
             )
+        if learns_a_prompt(model):
+            raise ValueError("Session cannot apply a learned prompt or prefix; use generate()")
         if self.base.sharding:
             raise ValueError("Session runs on one process; a sharded model has generate()")
         config = self.base.config.get_text_config()
@@ -167,11 +170,11 @@ class Session:
     def _refresh(self) -> None:
         """Start again if the weights or the active adapters are not those that filled the cache."""
         self.model.eval()
-        if (fingerprint := _fingerprint(self.base)) == self._fingerprint:
+        if (now := fingerprint(self.base)) == self._fingerprint:
             return
         self._held: list[int] = []
         self._forward: Any = self._compiled_forward() or StockForward(self.base, self.context_length)
-        self._fingerprint = fingerprint
+        self._fingerprint = now
 
     def _compiled_forward(self) -> Any:
         if self._compiled is False or (self._compiled is None and self.device.type != "cpu"):
@@ -218,16 +221,3 @@ def even_batches(tokens: list[int], limit: int) -> Iterator[list[int]]:
     """Of even size, as a short last one would cost nearly as much as a full one."""
     count = -(-len(tokens) // limit)
     return (tokens[len(tokens) * index // count : len(tokens) * (index + 1) // count] for index in range(count))
-
-
-def _fingerprint(model: Any) -> tuple:
-    parameters = list(model.parameters())
-    adapters = [
-        (m.active_adapters, m.disable_adapters, m.merged, dict(m.scaling))
-        for m in model.modules()
-        if hasattr(m, "lora_A")
-    ]
-    # Writing through `.data`, as some optimizers do, leaves the version as it was.
-    samples = [p.detach().view(-1)[:: max(1, p.numel() // 61)].sum().float() for p in parameters if p.requires_grad]
-    versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters]
-    return versions, repr(adapters), torch.stack([s.cpu() for s in samples]).numpy().tobytes() if samples else None

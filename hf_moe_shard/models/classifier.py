@@ -67,7 +67,8 @@ class SequenceClassifier(MoeShardModel):
             attention_mask = input_ids != padding
         starts[:, 0] = True
         visible = torch.ones_like(starts) if attention_mask is None else attention_mask != 0
-        if self.training and self.config.pooling == "last" and input_ids is not None and padding is not None:
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in self.score.parameters())
+        if trains and self.config.pooling == "last" and input_ids is not None and padding is not None:
             self._note_pooled_padding(input_ids == padding, visible.to(input_ids.device), starts.to(input_ids.device))
         with torch.autocast(hidden.device.type, enabled=False):
             logits = self.score(pool(hidden, visible.to(hidden.device), starts.to(hidden.device), self.config.pooling))
@@ -76,7 +77,12 @@ class SequenceClassifier(MoeShardModel):
         return result.to_tuple() if return_dict is False else result
 
     def _note_pooled_padding(self, is_pad: Tensor, visible: Tensor, starts: Tensor) -> None:
-        if not hasattr(self.config, "pools_pad_token") and pool(is_pad[..., None], visible, starts, "last").any():
+        if hasattr(self.config, "pools_pad_token"):
+            return
+        found = pool(is_pad[..., None], visible, starts, "last").sum()
+        if self.sharding:
+            torch.distributed.all_reduce(found)
+        if found:
             self.config.pools_pad_token = True
             warnings.warn(
                 "An example ends in the pad token, and stock Transformers would read the token before it. So this head "

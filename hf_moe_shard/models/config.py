@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -17,6 +18,11 @@ from .checkpoints import gguf
 from .registry import register, text_model_config
 
 HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
+_LEAVES_OUTPUTS_ALONE = re.compile(
+    r"^_|^output_|drop|jitter|loss_coef|implementation|dtype|label|problem_type|use_cache|return_dict|name_or_path"
+    r"|config|auto_map|transformers_|architectures|model_type"
+)
+_NOT_SAVED = ("base_revision", "text_part_only", "overrides", "_loads_through_mixin")
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class MoeShardConfig(Mixin):
     """Pass one as `config=` to an Auto class. The result is an instance of the family's own config class too."""
 
     base_revision: str | None = None
+    overrides: dict[str, Any] | None = None
+    """The keywords that made this model differ from its checkpoint's config."""
     text_part_only = False
     """The checkpoint is a multimodal one, and its other towers are left out."""
 
@@ -89,7 +97,10 @@ class MoeShardConfig(Mixin):
         if unknown and not wants_unused:
             raise TypeError(f"Unknown option {', '.join(unknown)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
         config = cls.from_config(stock, **asdict(options))
-        vars(config).update(head, base_revision=kwargs.get("revision"))
+        saved = stock.to_dict()
+        given = (stock.attribute_map.get(key, key) for key in kwargs)
+        overrides = {key: saved[key] for key in given if key in saved and changes_outputs(key)}
+        vars(config).update(head, base_revision=kwargs.get("revision"), overrides=overrides)
         return (config, unused) if wants_unused else config
 
     @classmethod
@@ -144,9 +155,7 @@ class MoeShardConfig(Mixin):
     def to_dict(self) -> dict[str, Any]:
         """Options say how to load, not what was saved, so a saved config is a stock one."""
         saved = super().to_dict()  # type: ignore[misc]
-        return {
-            key: value for key, value in saved.items() if key not in (*OPTION_NAMES, "base_revision", "text_part_only")
-        }
+        return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, *_NOT_SAVED)}
 
     def to_json_file(self: Any, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
         saved = json.loads(self.to_json_string(use_diff))
@@ -154,6 +163,11 @@ class MoeShardConfig(Mixin):
             # An Auto class looks up the first, and a family's own class the second.
             saved = pooling_mark.marked(saved, ("model_type", "experts_implementation"), saved)
         Path(json_file_path).write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def changes_outputs(key: str) -> bool:
+    """Whether a config's field is part of what the model computes, and not of how it loads or trains."""
+    return not _LEAVES_OUTPUTS_ALONE.search(key)
 
 
 def _stock_config(source: str | os.PathLike, gguf_file: str | None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

@@ -22,6 +22,7 @@ from .checkpoints.names import rename
 from .checks import check_entries, choose_formats
 from .config import MoeShardConfig, locate_gguf
 from .documents import isolate_documents
+from .embeddings import LoadedEmbeddings
 from .layers import adopt_layers
 from .loading import fill, read_matrix, report_packing
 from .placement import check_training, sharding_for, shards_at_load, whole_layers
@@ -53,8 +54,6 @@ class MoeShardModel(Mixin, PreTrainedModel):
     head_options: tuple[str, ...] = ()
     """Config fields that `from_pretrained` takes too."""
     sharding: Sharding | None = None
-    embeddings_changed = False
-    """They are no longer the checkpoint's, so an adapter must carry them."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -127,6 +126,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
         if not self.config.is_encoder_decoder:
             self.base_model.register_forward_pre_hook(isolate_documents, with_kwargs=True)
         text = self.config.get_text_config()
+        self.loaded_embeddings = LoadedEmbeddings(text.vocab_size)
         if text._attn_implementation == "sdpa" and self._can_set_attn_implementation():
             text._attn_implementation = attention.NAME
 
@@ -140,13 +140,13 @@ class MoeShardModel(Mixin, PreTrainedModel):
         raise ValueError("Load the base model, and then call hf_moe_shard.load_adapter(model, adapter)")
 
     def plan_loading(self, paths: list[str], stored: dict[str, Any]) -> None:
-        self.config.__dict__.pop("_loads_through_mixin", None)
         if stored.get("quant_method") == gguf.METHOD:
             paths, self.name_or_path = stored["paths"], stored["source"]
             self.config.name_or_path = self.name_or_path
         entries = open_checkpoint(self, paths, stored)
         formats = choose_formats(self, self.config.shard_options, entries)
         self._plan = entries, check_entries(self, entries, self.trains_new_head)
+        self.loaded_embeddings.find(self, entries)
         for name, module, attribute in stored_matrices(self):
             if name in formats:
                 module.reserve(attribute, formats[name])
@@ -224,10 +224,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         if self.sharding or self.get_input_embeddings().weight.dtype == torch.uint8:
             raise NotImplementedError("Sharded or packed embeddings cannot be resized: resize and save a float model")
-        before = len(self.get_input_embeddings().weight)
-        resized = super().resize_token_embeddings(*args, **kwargs)
-        self.embeddings_changed |= len(resized.weight) != before
-        return resized
+        return super().resize_token_embeddings(*args, **kwargs)
 
     def untied_head_scale(self) -> float:
         """What a tied head's weight must be multiplied by to give the same logits once it is untied."""

@@ -1,5 +1,7 @@
 """The held-out loss as a mean over tokens. Trainer's mean of batches' means changes with batch size and ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,16 +18,13 @@ class HeldOutLoss:
         self.model, self.smoothing = model, args.label_smoothing_factor
         self.sums = torch.zeros(2, dtype=torch.float64, device="cpu" if args.device.type == "mps" else args.device)
 
-    def __enter__(self) -> "HeldOutLoss":
-        self.hooks = (
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with (
             self.model.register_forward_pre_hook(self._smooth, with_kwargs=True),
             self.model.register_forward_hook(self._add),
-        )
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        for hook in self.hooks:
-            hook.remove()
+        ):
+            yield
 
     def _smooth(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         return args, {"label_smoothing": self.smoothing} | kwargs
@@ -47,6 +46,7 @@ def without_repeats(inputs: dict[str, Any], accelerator: Any, batch_size: int) -
     state, labels = accelerator.gradient_state, inputs.get("labels")
     if labels is None or accelerator.num_processes == 1 or not state.end_of_dataloader or state.remainder <= 0:
         return inputs
+    batch_size //= accelerator.num_processes if accelerator.split_batches else 1
     if len(labels) == batch_size:
         examples = torch.arange(batch_size, device=labels.device)[:, None]
     elif len(labels) == 1 and (starts := starts_of(inputs)) is not None and starts.sum() == batch_size - 1:

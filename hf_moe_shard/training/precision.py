@@ -25,7 +25,7 @@ class Precision(Engines):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         norm = super()._get_grad_norm(model, grad_norm)
-        scales_loss = self.args.fp16 or (self.engine == "zero3" and self.model.dtype == torch.float16)
+        scales_loss = self.accelerator.scaler or (self.engine == "zero3" and self.deepspeed.fp16_enabled())  # type: ignore[attr-defined]
         if norm is not None and not scales_loss and not 0 <= norm < math.inf:
             # Trainer would log a loss of zero, and rotate the good checkpoints away.
             raise FloatingPointError(

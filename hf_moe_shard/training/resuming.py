@@ -18,8 +18,6 @@ from . import optimizer_state
 from .checkpoints import RUN_FILE, Checkpoints
 from .engines import base_of
 
-_SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
-
 logger = logging.getLogger(__name__)
 
 
@@ -67,9 +65,10 @@ class Resuming(Checkpoints):
     def _restore_optimizer(self, checkpoint: Path, run: dict[str, Any]) -> None:
         """Its state is the checkpoint's. Its settings and schedule are this run's, where Trainer would ignore them."""
         optimizer, scheduler = optimizer_state.innermost(self.optimizer), self.lr_scheduler
-        asked = [{key: group[key] for key in _SETTINGS if key in group} for group in optimizer.param_groups]
-        if not isinstance(scheduler, LambdaLR) and run["learning_rate"] != self.args.learning_rate:
-            raise ValueError(f"{type(scheduler).__name__} can resume only at learning_rate={run['learning_rate']}")
+        # Other schedulers keep the rate in their state, and some cycle the betas.
+        follows, rates = type(scheduler) is LambdaLR, set(getattr(scheduler, "base_lrs", ()))
+        settings = ("weight_decay", "eps", *(("initial_lr", "betas") if follows else ()))
+        asked = [{key: group[key] for key in settings if key in group} for group in optimizer.param_groups]
         if self.engine is None:
             self._load_optimizer_and_scheduler(str(checkpoint))
             self._load_scaler(str(checkpoint))  # type: ignore[attr-defined]
@@ -78,9 +77,12 @@ class Resuming(Checkpoints):
             optimizer_state.restore(self.model, optimizer, self._usual_groups(), saved)
             schedule = torch.load(checkpoint / "scheduler.pt", weights_only=True)
             scheduler.load_state_dict(optimizer_state.fit_scheduler(schedule, len(asked)))
-        for group, settings in zip(optimizer.param_groups, asked, strict=True):
-            group.update(settings)
-        if isinstance(scheduler, LambdaLR):
+        same_rate = run["learning_rate"] == self.args.learning_rate and rates >= set(getattr(scheduler, "base_lrs", ()))
+        if not (follows or same_rate):
+            raise ValueError(f"{type(scheduler).__name__} can resume only at the learning rate that it was saved with")
+        for group, own in zip(optimizer.param_groups, asked, strict=True):
+            group.update(own)
+        if follows:
             scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
             for group, factor in zip(optimizer.param_groups, scheduler.lr_lambdas, strict=True):
                 group["lr"] = group["initial_lr"] * factor(scheduler.last_epoch)
@@ -92,9 +94,14 @@ class Resuming(Checkpoints):
         own_steps = self.state.global_step if resumed and resumed.resolve().parent == folder.resolve() else -1
         steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
         others = [path for path, step in steps.items() if step.isdigit() and int(step) > own_steps]
+        aside = next(path for n in itertools.count(1) if not (path := folder / f"_earlier-run-{n}").exists())
+        if resumed and (best := Path(self.state.best_model_checkpoint or "")).name:
+            beside, moves = resumed.absolute().with_name(best.name), best.resolve() in map(Path.resolve, others)
+            self.state.best_model_checkpoint = str(beside if beside.is_dir() else aside / best.name if moves else best)
         with self._together("Setting aside an earlier run"):
             if others and self.args.should_save:
-                logger.warning(f"{folder} held another run, which is now in {_move_aside(folder, others)}")
+                _move(folder, others, aside)
+                logger.warning(f"{folder} held another run, which is now in {aside}")
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._load_weights(Path(resume_from_checkpoint), resuming=True)
@@ -124,15 +131,13 @@ class Resuming(Checkpoints):
             whole.write(name, entry.whole())
 
 
-def _move_aside(folder: Path, checkpoints: list[Path]) -> Path:
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"_earlier-run-{n}").exists())
+def _move(folder: Path, checkpoints: list[Path], aside: Path) -> None:
     aside.mkdir()
     for path in checkpoints:
         path.rename(aside / path.name)
     # The final weights stay in place too, as this run may have been loaded from them.
     for pattern in ("adapter_*", "[!_]*/adapter_*", "config.json", *WEIGHT_FILES):
         for path in folder.glob(pattern):
-            if not (name := path.relative_to(folder)).match("checkpoint-*/*"):
+            if path.is_file() and not (name := path.relative_to(folder)).match("checkpoint-*/*"):
                 (aside / name).parent.mkdir(exist_ok=True)
                 shutil.copy(path, aside / name)
-    return aside

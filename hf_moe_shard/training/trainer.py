@@ -30,6 +30,7 @@ class MoeTrainerMixin(Publishing):
     """Set False to keep `SFTTrainer`'s own head, which is slower but also logs entropy and token accuracy."""
 
     _wants_loss_only = False
+    _held_out: HeldOutLoss | None = None
     label_smoother: Any
     compute_loss_func: Any
 
@@ -83,8 +84,8 @@ class MoeTrainerMixin(Publishing):
             self.gather_function = self.accelerator.gather_for_metrics
         if not self._owns_loss:
             return super().evaluation_loop(*args, **kwargs)
-        with HeldOutLoss(base_of(self.model), self.args) as held_out:
-            output = super().evaluation_loop(*args, **kwargs)
+        self._held_out = held_out = HeldOutLoss(base_of(self.model), self.args)
+        output = super().evaluation_loop(*args, **kwargs)
         key = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
         if key in output.metrics and (mean := held_out.mean()) is not None:
             output.metrics[key] = mean
@@ -100,12 +101,13 @@ class MoeTrainerMixin(Publishing):
             inputs = without_repeats(inputs, self.accelerator, self.args.eval_batch_size)
         self._wants_loss_only = bool(prediction_loss_only)
         try:
-            return step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
+            with self._held_out.counting() if self._held_out else nullcontext():
+                return step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
         finally:
             self._wants_loss_only = False
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "train_loss" in logs and self.state.global_step == self._initial_global_step:  # type: ignore[attr-defined]
+        if "train_loss" in logs and self.state.global_step == getattr(self, "_initial_global_step", None):
             logger.info(f"Nothing to train: the run has already taken its {self.state.global_step} steps.")
             return
         scalars: dict[str, Any] = {}

@@ -11,11 +11,13 @@ import pytest
 import torch
 import transformers.utils.hub
 from huggingface_hub import ModelCard
+from peft import get_peft_model
 
-from hf_moe_shard import load_adapter
+from hf_moe_shard import ExpertLoraConfig, load_adapter
 from hf_moe_shard.cli import main
 from tests.fake_hub import TOKEN, FakeHub
-from tests.families import adapt, load, logits_of
+from tests.families import adapt, load, logits_of, randomize
+from tests.gguf_files import wide, write_gguf
 from tests.ranks import on_ranks
 from tests.runs import Run
 
@@ -60,6 +62,30 @@ def test_push_then_run_the_cards_snippet(hub, checkpoint, monkeypatch):
     monkeypatch.chdir(Path(checkpoint()).parent)
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], scope)
     assert torch.equal(logits_of(scope["model"]), logits_of(model))
+
+
+def test_the_cards_snippet_builds_the_model_that_was_trained(checkpoint, tmp_path, monkeypatch):
+    load(checkpoint(), expert_format="nf4", nf4_block_size=32).save_pretrained(tmp_path / "packed")
+    base = load(tmp_path / "packed", num_experts_per_tok=3)
+    base.resize_token_embeddings(140, mean_resizing=False)
+    model = randomize(get_peft_model(base, ExpertLoraConfig(), adapter_name="mine"))
+    model.save_pretrained(tmp_path / "tuned")
+    (tmp_path / base.base_id).symlink_to(checkpoint())
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", Path("tuned/README.md").read_text(), re.DOTALL)[1], scope := {})
+    assert torch.equal(logits_of(scope["model"]), logits_of(model))
+
+
+def test_the_command_to_retry_goes_to_the_same_place(hub, checkpoint):
+    hub.refuses_commits = True
+    with pytest.raises(OSError, match=r"hf upload .* --create-pr --revision refs/pr/3"):
+        adapt(load(checkpoint())).push_to_hub("user/tuned", create_pr=True, revision="refs/pr/3")
+
+
+def test_a_local_gguf_files_folders_stay_out_of_the_card(checkpoint, tmp_path):
+    write_gguf(checkpoint(**wide("qwen3_moe")), tmp_path / "secret")
+    adapt(load(tmp_path, gguf_file="secret/model.gguf")).save_pretrained(tmp_path / "adapter")
+    assert "secret" not in (tmp_path / "adapter/README.md").read_text()
 
 
 def test_a_failed_upload_keeps_the_files_and_an_edited_card_stays(hub, checkpoint):

@@ -4,11 +4,13 @@ from peft import IA3Config, LoraConfig, LoraModel, PeftModel, get_peft_model, pr
 from peft.utils.hotswap import hotswap_adapter
 
 from hf_moe_shard import ExpertLoraConfig, load_adapter
+from hf_moe_shard.cli import main
 from hf_moe_shard.experts.grouped_linear import Grouping, Lora, grouped_linear
 from hf_moe_shard.experts.rowwise import drop
 from hf_moe_shard.formats import float_weight
 from hf_moe_shard.kernels import backend_for
 from tests.families import EXPERTS, FAMILIES, adapt, adapt_stock, batch, load, load_stock, logits_of, randomize
+from tests.runs import read_weights
 
 
 def test_the_trainable_count_is_exact(checkpoint):
@@ -154,3 +156,20 @@ def test_a_refused_swap_or_merge_changes_nothing(checkpoint, tmp_path):
     with pytest.raises(ValueError, match="packed"):
         model.merge_adapter()
     assert torch.equal(logits_of(model), before)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"], ids=["tied", "untied"])
+def test_rows_set_by_hand_travel_and_unchanged_ones_do_not(checkpoint, tmp_path, family):
+    model = adapt(load(checkpoint(family)), target_modules=["embed_tokens"])
+    model.save_pretrained(tmp_path / "unchanged")
+    assert all("lora_" in key for key in read_weights(tmp_path / "unchanged"))
+    model.get_input_embeddings().base_layer.weight.data[3:60].normal_(std=0.1)
+    model.add_adapter("second", ExpertLoraConfig())
+    model.save_pretrained(tmp_path / "changed", save_embedding_layers="auto", selected_adapters=["default"])
+    main(["merge", str(tmp_path / "changed"), "--output", str(tmp_path / "merged")])
+    torch.testing.assert_close(logits_of(load_stock(tmp_path / "merged")), logits_of(model), rtol=1e-4, atol=1e-4)
+    model.set_adapter("second")
+    model.save_pretrained(tmp_path / "both", save_embedding_layers=True)
+    torch.testing.assert_close(
+        logits_of(load_adapter(load(checkpoint(family)), tmp_path / "both/second")), logits_of(model)
+    )

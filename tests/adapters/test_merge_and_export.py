@@ -192,3 +192,33 @@ def test_neither_the_base_nor_a_folder_with_an_adapter_takes_the_output(checkpoi
         run("merge", tmp_path / "run/checkpoint", tmp_path / "run", "--overwrite")
     with pytest.raises(FileExistsError, match="holds an adapter"):
         model.merge_and_unload().save_pretrained(tmp_path / "run")
+
+
+def test_an_export_refuses_embeddings_only_if_they_have_changed(checkpoint, tmp_path):
+    model = adapt(load(checkpoint()))
+    model.save_pretrained(tmp_path / "same", save_embedding_layers=True)
+    run("export", tmp_path / "same", tmp_path / "same.gguf")
+    model.get_input_embeddings().weight.data[5] = 0
+    model.save_pretrained(tmp_path / "changed", save_embedding_layers=True)
+    with pytest.raises(SystemExit, match="changed embeddings"):
+        run("export", tmp_path / "changed", tmp_path / "changed.gguf")
+
+
+@pytest.mark.parametrize("lora", [{"layers_to_transform": [0]}, {"target_modules": r".*\.0\..*\.q_proj"}], ids=str)
+def test_an_adapter_on_some_layers_stays_there_and_reads_back(checkpoint, tmp_path, lora):
+    model = adapt(load(checkpoint()), **lora)
+    assert not any(".1.self_attn" in name and "lora_" in name for name, _ in model.named_parameters())
+    model.save_pretrained(tmp_path / "adapter")
+    run("export", tmp_path / "adapter", tmp_path / "vllm")
+    torch.testing.assert_close(logits_of(load_adapter(load(checkpoint()), tmp_path / "vllm")), logits_of(model))
+
+
+def test_a_merge_keeps_the_config_that_the_adapter_was_trained_with(checkpoint, tmp_path):
+    model = adapt(load(checkpoint(), num_experts_per_tok=3, output_router_logits=True))
+    model.save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "merged")
+    merged = load_stock(tmp_path / "merged")
+    torch.testing.assert_close(logits_of(merged), logits_of(model))
+    assert not merged.config.output_router_logits
+    with pytest.warns(UserWarning, match="num_experts_per_tok=3, and the model has 2"):
+        load_adapter(load(checkpoint()), tmp_path / "adapter")

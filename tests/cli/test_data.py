@@ -24,6 +24,7 @@ def read(tmp_path, name, text, **options):
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", 'Exported data;\n;\n Prompt ;COMPLETION\n\n007;NA\n;\n"Say ""é, ü"";\nthen";1.50\n\n'),
         ("a.tsv", 'id\tcompletion\tprompt\n1\tNA\t007\n2\t1.50\t"Say ""é, ü"";\nthen"'),
+        ("a.tsv", 'prompt\tcompletion\n"007"\t"NA"\n""\t""\n"Say ""é, ü"";\nthen"\t"1.50"'),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"')),
         ("a.json", JSONL.replace('"1.50"', "1.50")),
@@ -47,7 +48,9 @@ def test_one_column_keeps_its_commas(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("texts", [['"Hello"', "b"], ['"Hi," she said', '5" wide'], ["Hello, you", 'a "b"\tc\nd']])
+@pytest.mark.parametrize(
+    "texts", [['"Hello"', '5" wide'], ['"Hi," she said', '5" wide'], ["Hello, you", 'a "b"\tc\nd']]
+)
 def test_a_tsv_keeps_its_quotes_whoever_wrote_it(tmp_path, texts):
     rows, quoted = [["id", "text"], *enumerate(texts)], io.StringIO()
     csv.writer(quoted, delimiter="\t").writerows(rows)
@@ -88,7 +91,8 @@ def test_conversations(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "line 1, messages: a message needs"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.csv", "question,answer,type\nWhere?,Paris,geo\nSay it,Hi,text\n", "none of the first 20 lines"),
-        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tshut"\n', "line 3: this may be a row"),
+        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tshut"\n', "line 3: its quotes may or may not be text"),
+        ("a.tsv", 'prompt\tcompletion\na\t"Hello"\nb\tc\n', "line 2: its quotes may or may not be text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: this cannot be written as UTF-8"),
         ("a.json", json.dumps({"data": CLEAN}, indent=1), "expected the columns .* found data"),
         ("a.jsonl", "\n", "holds no examples"),

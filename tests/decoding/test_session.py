@@ -3,11 +3,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import PrefixTuningConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import DynamicCache, PreTrainedTokenizerFast
 from transformers.generation import logits_process
 
-from hf_moe_shard import Session
+from hf_moe_shard import Candidates, Session, load_adapter
 from hf_moe_shard.cli import main
 from hf_moe_shard.decoding.compiled import CompiledForward
 from hf_moe_shard.decoding.sampling import Sampler
@@ -241,3 +242,40 @@ def test_generate_takes_the_compiled_step_only_where_nothing_is_lost(checkpoint,
     with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
         model.generate(prompt, **options)
     assert len(calls) == 80
+
+
+def test_settings_that_a_family_ignores_and_a_routers_own(checkpoint):
+    model = load(checkpoint("mixtral", **SHAPE, norm_topk_prob=False, clip_qkv=0.1, logits_scaling=3.0))
+    for layer in model.model.layers:
+        layer.mlp.gate.top_k = 3
+    assert_follows_the_forward(model, length=20)
+
+
+def test_a_hook_or_another_norm_is_not_skipped(checkpoint):
+    session = Session(model := load(checkpoint(**SHAPE)))
+    with model.model.layers[0].register_forward_hook(lambda _, __, out: 2 * out):
+        expected = log_probs(model, tokens(9))[range(8), tokens(9)[1:]].tolist()
+        assert session.score(tokens(9)) == pytest.approx(expected, abs=1e-4)
+    model.model.norm = torch.nn.LayerNorm(SHAPE["hidden_size"])
+    session.score(tokens(9))
+    assert session.forward == "transformers" and len(session.notices) == 2
+
+
+def test_an_adapter_swapped_under_inference_mode_empties_the_cache(checkpoint, tmp_path):
+    for name in "ab":
+        adapt(load(checkpoint(**SHAPE))).save_pretrained(tmp_path / name)
+    with torch.inference_mode():
+        session = Session(load_adapter(load(checkpoint(**SHAPE)), tmp_path / "a"))
+        session.generate(tokens(9), 2)
+        load_adapter(session.model, tmp_path / "b")
+        assert session.generate(tokens(9), 2).reused == 0
+
+
+def test_a_learned_prefix_is_applied_or_refused(checkpoint):
+    prefix = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = get_peft_model(load(checkpoint(**SHAPE), torch.bfloat16), prefix).eval()
+    short, long = (model.generate(input_ids=torch.tensor([tokens(9)]), max_new_tokens=n) for n in (8, 40))
+    assert torch.equal(short, long[:, : short.shape[1]])
+    for kind in (Session, Candidates):
+        with pytest.raises(ValueError, match="learned prompt or prefix"):
+            kind(model)

@@ -111,3 +111,28 @@ def test_what_cannot_be_read_exactly_is_refused(checkpoint, tmp_path, method, se
         save_file(weights, packed / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         load(packed)
+
+
+def test_fp8_scales_stored_as_exponent_bytes(checkpoint, tmp_path):
+    packed, _ = quantize_checkpoint(checkpoint(), tmp_path, "block-fp8")
+    tensors, logits = {k: v.clone() for k, v in load_file(packed / "model.safetensors").items()}, []
+    exponents = {name: value.log2().ceil() for name, value in tensors.items() if name.endswith("_scale_inv")}
+    for spell in (lambda power: 2**power, lambda power: (power + 127).to(torch.uint8)):
+        save_file(tensors | {name: spell(power) for name, power in exponents.items()}, packed / "model.safetensors")
+        logits.append(logits_of(load(packed)))
+    assert torch.equal(*logits)
+
+
+def test_autogptqs_biases_are_left_out_only_if_zero(checkpoint, tmp_path):
+    packed, _ = quantize_checkpoint(checkpoint("mixtral"), tmp_path, "gptq-v1")
+    expected, tensors = (
+        logits_of(load(packed)),
+        {k: v.clone() for k, v in load_file(packed / "model.safetensors").items()},
+    )
+    biases = {k.replace(".scales", ".bias"): torch.zeros_like(v[0]) for k, v in tensors.items() if ".scales" in k}
+    save_file(tensors | biases, packed / "model.safetensors")
+    assert torch.equal(logits_of(load(packed)), expected)
+    biases[min(biases)] += 1
+    save_file(tensors | biases, packed / "model.safetensors")
+    with pytest.raises(ValueError, match="1 surplus"):
+        load(packed)

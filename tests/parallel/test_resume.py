@@ -122,3 +122,23 @@ def save_onto_a_full_disk(run):
 def test_a_full_disk_while_gathering_fails_on_every_rank(checkpoint, tmp_path):
     run = placed(Run(checkpoint(), ""), tmp_path, 2, "auto")
     assert all("No space" in str(error) for error in on_ranks(2, save_onto_a_full_disk, run, may_fail=True, timeout=60))
+
+
+class OneCycle(MoeTrainer):
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        self.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, self.args.learning_rate, 8)
+
+
+def test_a_scheduler_that_cycles_the_betas_and_a_best_checkpoint_that_moves(checkpoint, tmp_path):
+    args = SAVING | {
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "load_best_model_at_end": True,
+        "greater_is_better": True,
+    }
+    run = Run(checkpoint(), tmp_path / "run", args=args)
+    expected, final = train(run, OneCycle), shutil.copytree(run.output / "final", tmp_path / "first/final")
+    again = replace(run, resume=str(shutil.copytree(run.output / "checkpoint-2", tmp_path / "copy")))
+    assert_same_run(train(again, OneCycle), run.output, expected, final.parent, tolerance=0)
+    with pytest.raises(ValueError, match="OneCycleLR can resume only"):
+        train(replace(again, args=args | {"learning_rate": 1e-5}), OneCycle)

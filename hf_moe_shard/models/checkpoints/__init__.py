@@ -50,6 +50,11 @@ def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, An
         entries = _reader(quantization).read(entries, quantization) if quantization else entries
     # Saving undoes these rules.
     renamed, model._weight_conversions = rename(model, entries)
+    if quantization.get("quant_method") == "gptq":
+        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
+        for name in renamed.keys() - model.state_dict().keys():
+            if name.endswith(".bias") and not renamed[name].whole().any():
+                del renamed[name]
     return renamed
 
 

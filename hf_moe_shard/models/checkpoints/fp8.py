@@ -33,10 +33,15 @@ def read_blocks(entries: dict[str, Entry], marker: str, block: Sequence[int] | N
         scales = parts.take(marker, grid if block or stack or per_row else None)
         if torch.Size(scales.shape).numel() != torch.Size(grid).numel():
             raise CheckpointError(f"load: {parts.prefix}{marker} has the shape {scales.shape}, not {grid}")
+        if not (scales.dtype.is_floating_point or scales.dtype == torch.uint8):
+            raise CheckpointError(f"load: {parts.prefix}{marker} is {scales.dtype}, which is no scale")
         format = FP8(width)
 
         def read(part: slice) -> Tensor:
-            by_block = scales.read(part).float().view(-1, *grid[1:])
+            stored = scales.read(part)
+            # Bytes are powers of two, in checkpoints that predate a dtype for those.
+            by_block = (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+            by_block = by_block.view(-1, *grid[1:])
             return format.assemble(values.read(part), by_block.repeat_interleave(height, dim=-2)[..., :outputs, :])
 
         return Entry(values.shape, read, format)

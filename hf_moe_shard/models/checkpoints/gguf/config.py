@@ -66,6 +66,8 @@ def read_config(header: Header) -> Any:
         "pad_token_id": None,
         **{f"{token}_token_id": metadata.get(f"tokenizer.ggml.{token}_token_id") for token in ("bos", "eos")},
     }
+    if (turn_end := metadata.get("tokenizer.ggml.eot_token_id")) not in (None, settings["eos_token_id"]):
+        settings["eos_token_id"] = [token for token in (settings["eos_token_id"], turn_end) if token is not None]
     if family == "qwen3_moe":
         settings |= {"moe_intermediate_size": get("expert_feed_forward_length"), "norm_topk_prob": True}
     elif family == "qwen2_moe":
@@ -86,14 +88,17 @@ def read_config(header: Header) -> Any:
 def _rope(get: Any) -> dict[str, Any]:
     kind, factor = get("rope.scaling.type", "linear"), get("rope.scaling.factor", 0) or 1.0
     plain = {"rope_type": "default", "rope_theta": get("rope.freq_base", 10000.0)}
+    if get("rope.scaling.attn_factor", 1) != 1:
+        raise CheckpointError("load: a GGUF file's rope.scaling.attn_factor other than 1 is not supported")
     if kind == "none" or factor == 1:
         return plain
     if kind not in ("linear", "yarn"):
         raise CheckpointError(f"load: the GGUF file's rope.scaling.type {kind!r} is not supported")
-    original = (
-        {"original_max_position_embeddings": get("rope.scaling.original_context_length")} if kind == "yarn" else {}
-    )
-    return plain | {"rope_type": kind, "factor": factor} | original
+    scaled = plain | {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        scaled["original_max_position_embeddings"] = get("rope.scaling.original_context_length")
+        scaled |= {key: value for key in ("beta_fast", "beta_slow") if (value := get(f"rope.scaling.yarn_{key}", 0))}
+    return scaled
 
 
 def read_tokenizer(header: Header) -> PreTrainedTokenizerFast:
