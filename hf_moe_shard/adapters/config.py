@@ -115,6 +115,12 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
             p.dtype == torch.uint8 for p in module.parameters()
         ):
             raise ValueError(f"{name} is packed, so it cannot be trained whole: adapt it, or load it as float")
+    tied = {stock_name(name).rpartition(".")[0] for name in getattr(model, "all_tied_weights_keys", ())}
+    if config.trainable_token_indices and any(name.endswith(tuple(config.modules_to_save or ())) for name in tied):
+        raise ValueError(
+            "PEFT cannot train single tokens beside a whole head that is tied to the embeddings. TRL asks for both "
+            "when chat_template_path names a model: give it a .jinja file instead"
+        )
     names = [config.target_modules] if isinstance(config.target_modules, str) else config.target_modules or ()
     unexcluding = copy.copy(config)
     unexcluding.exclude_modules = None

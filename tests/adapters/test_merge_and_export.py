@@ -137,6 +137,13 @@ def test_what_was_trained_beside_the_lora_is_merged_too(checkpoint, tmp_path, fa
         torch.testing.assert_close(logits_of(merged), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_single_tokens_beside_a_whole_head_need_an_untied_model(checkpoint):
+    both = {"modules_to_save": ["lm_head"], "trainable_token_indices": [5]}
+    assert logits_of(adapt(load(checkpoint("qwen3_moe")), **both)).isfinite().all()
+    with pytest.raises(ValueError, match="tied to the embeddings"):
+        adapt(load(checkpoint("granitemoe")), **both)
+
+
 def test_an_adapter_on_a_merged_model_is_not_taken_for_one_of_the_original(checkpoint, tmp_path):
     adapt(adapt(load(checkpoint())).merge_and_unload()).save_pretrained(tmp_path / "second")
     for flags, message in (([], "pass --model"), (["--model", checkpoint()], "qwen3_moe-merged")):
