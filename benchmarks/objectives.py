@@ -57,8 +57,7 @@ def loss_memory():
     )
 
 
-def switch_rate(ours):
-    import torch
+def switch_rate(ours, dtype):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForSeq2SeqLM, SwitchTransformersConfig
 
@@ -68,18 +67,20 @@ def switch_rate(ours):
         from hf_moe_shard import ExpertLoraConfig, MoeShardConfig
 
         config = MoeShardConfig.from_config(config, expert_format="nf4", dense_format="nf4")
-        model, lora = AutoModelForSeq2SeqLM.from_config(config, dtype=torch.bfloat16), ExpertLoraConfig(r=16)
+        model, lora = AutoModelForSeq2SeqLM.from_config(config, dtype=dtype), ExpertLoraConfig(r=16)
     else:
         targets = r".*(Attention\.[qkvo]|expert_\d+\.w[io])"
-        model, lora = AutoModelForSeq2SeqLM.from_config(config), LoraConfig(r=16, target_modules=targets)
+        model, lora = AutoModelForSeq2SeqLM.from_config(config, dtype=dtype), LoraConfig(r=16, target_modules=targets)
     text = text_batches(4, 4, 192) % config.vocab_size
     batches = [{"input_ids": ids[:, :128], "labels": ids[:, 128:].contiguous()} for ids in text]
-    return 4 * 192 / step_seconds(get_peft_model(model, lora), batches)
+    return 4 * 192 / step_seconds(get_peft_model(model, lora, autocast_adapter_dtype=ours), batches)
 
 
 def switch():
-    stock, ours = apart(switch_rate, False), apart(switch_rate, True)
-    return f"switch-base-8's shape, 4 x (128 + 64) tokens: {ours:.0f} tok/s, stock fp32 {stock:.0f}"
+    sides = {"ours": (True, "bfloat16"), "stock fp32": (False, "float32"), "stock bf16": (False, "bfloat16")}
+    rates = {name: apart(switch_rate, *side, timeout=100) for name, side in sides.items()}
+    shown = (f"{name} {rate if isinstance(rate, str) else round(rate)}" for name, rate in rates.items())
+    return f"tok/s at switch-base-8's shape, 4 x (128 + 64) tokens: {', '.join(shown)}"
 
 
 def main():

@@ -77,15 +77,16 @@ def transformers_ep(folder, job, batch, implementation, dtype="float32"):
     return through_trainer(Trainer, for_job(model, job), batch), 0
 
 
-def autoep(folder, job, batch, stage, grouped):
+def autoep(folder, job, batch, stage, grouped, dtype="float32"):
     import deepspeed
     import torch
 
     deepspeed.init_distributed("gloo")
-    model, ends = for_job(build_model(folder, 0), job).train(), []
+    model, ends = for_job(build_model(folder, 0, dtype=dtype), job).train(), []
     config = {
         "train_micro_batch_size_per_gpu": batch,
         "gradient_clipping": 1.0,
+        "bf16": {"enabled": dtype == "bfloat16"},
         "zero_optimization": {"stage": stage},
         "optimizer": {"type": "AdamW", "params": {"lr": 5e-5, "torch_adam": True, "fused": True}},
         "expert_parallel": {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe", "use_grouped_mm": grouped},
@@ -102,9 +103,12 @@ SIDES = {
     "transformers-grouped": (2, transformers_ep, "grouped_mm"),
     "transformers-eager": (2, transformers_ep, "eager"),
     "transformers-bf16": (2, transformers_ep, "grouped_mm", "bfloat16"),
+    "transformers-bf16-eager": (2, transformers_ep, "eager", "bfloat16"),
     "autoep-zero0": (2, autoep, 0, True),
     "autoep-zero0-loop": (2, autoep, 0, False),
     "autoep-zero3": (2, autoep, 3, True),
+    "autoep-bf16": (2, autoep, 0, True, "bfloat16"),
+    "autoep-bf16-loop": (2, autoep, 0, False, "bfloat16"),
     "zero3": (2, ours, 0, SPLIT),
     "fsdp2": (2, ours, 0, SPLIT | {"engine": "fsdp2"}),
     "one-process": (1, ours, 0, {}),
@@ -128,7 +132,7 @@ def main():
             result = apart(function, folder, args.job, args.batch, *settings, ranks=ranks, timeout=150)
             if not isinstance(result, str):
                 result = f"{result[0]:7.1f} tok/s" + f", {result[1]:,.0f} bytes a token and layer" * bool(result[1])
-            print(f"{side:22}{result}", flush=True)
+            print(f"{side:25}{result}", flush=True)
 
 
 if __name__ == "__main__":
