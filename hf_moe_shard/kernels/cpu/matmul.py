@@ -15,7 +15,7 @@ from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, pack_co
 from .rows import Matrix, add_scaled, cell, read_row, round_up, source_row, write_row
 from .single_row import WORK_BYTES, already_split, multiply_row, split_bytes, split_row
 from .target import LANES, helper, inline
-from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, add_int16_tile, evenly_spaced, listed_at
+from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_columns, add_int16_tile, evenly_spaced, listed_at
 
 TASK_ROWS = 170 * HEIGHT
 FEW_ROWS = 3
@@ -149,7 +149,8 @@ def _add_product(
                 if narrow:
                     add_int16_tile(listed_at(starts), panel, steps_for(depth, True), scales + 4 * left, target, stride)
                 else:
-                    add_float_tile(evenly_spaced(x_rows, _ROW_BYTES), 4, panel, PANEL_STEP, depth, target, stride)
+                    rows = evenly_spaced(x_rows, _ROW_BYTES)
+                    add_float_columns(width - left, rows, 4, panel, PANEL_STEP, depth, target, stride)
 
 
 @helper

@@ -5,7 +5,7 @@ from .launch import Team, kernel, next_task
 from .matmul import group_bounds
 from .rows import Matrix, read_row, round_up, write_row
 from .target import LANES
-from .tiles import HEIGHT, WIDTH, add_float_tile, evenly_spaced
+from .tiles import HEIGHT, WIDTH, add_float_columns, evenly_spaced
 
 _BLOCK, _DEPTH = 256, 64
 _ROW_BYTES = 4 * (_BLOCK + LANES)
@@ -37,6 +37,6 @@ def grouped_outer(
             for j in range(0, wide, WIDTH):
                 for i in range(0, tall, HEIGHT):
                     columns, target = evenly_spaced(lefts + 4 * i, 4), sums + i * stride + 4 * j
-                    add_float_tile(columns, left_stride, rights + 4 * j, stride, depth, target, stride)
+                    add_float_columns(wide - j, columns, left_stride, rights + 4 * j, stride, depth, target, stride)
         for row in range(tall):
             write_row(out, expert * height + top + row, column, wide, sums + row * stride)

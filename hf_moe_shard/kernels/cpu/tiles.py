@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from . import vectors as v
-from .target import AVX2, LANES
+from .target import AVX2, LANES, inline
 
 HEIGHT = 6
 WIDTH = 2 * LANES
@@ -30,18 +30,25 @@ def _at(builder: ir.IRBuilder, start: ir.Value, index: Any, stride: Any, kind: i
     return builder.bitcast(byte, kind.as_pointer())
 
 
-def _load_pair(builder: ir.IRBuilder, start: ir.Value, index: Any, stride: Any, kind: ir.Type) -> list[ir.Value]:
-    pointers = (_at(builder, start, index, stride, kind, extra) for extra in (0, v.VECTOR_BYTES))
+def _load_run(builder: ir.IRBuilder, start: ir.Value, index: Any, stride: Any, kind: Any, count: int) -> list[ir.Value]:
+    pointers = (_at(builder, start, index, stride, kind, part * v.VECTOR_BYTES) for part in range(count))
     return [builder.load(pointer, align=4, typ=kind) for pointer in pointers]
 
 
 def _sum_products(
-    builder: ir.IRBuilder, kind: Any, rows: ir.Value, row_step: Any, panel: ir.Value, panel_step: Any, depth: ir.Value
+    builder: ir.IRBuilder,
+    kind: Any,
+    vectors: int,
+    rows: ir.Value,
+    row_step: Any,
+    panel: ir.Value,
+    panel_step: Any,
+    depth: ir.Value,
 ) -> _Tile:
     starts = cgutils.unpack_tuple(builder, rows, HEIGHT)
-    sums = [[cgutils.alloca_once(builder, kind, zfill=True) for _ in range(2)] for _ in range(HEIGHT)]
+    sums = [[cgutils.alloca_once(builder, kind, zfill=True) for _ in range(vectors)] for _ in range(HEIGHT)]
     with cgutils.for_range(builder, depth) as loop:
-        columns = _load_pair(builder, panel, loop.index, panel_step, kind)
+        columns = _load_run(builder, panel, loop.index, panel_step, kind, vectors)
         for start, row_sums in zip(starts, sums, strict=True):
             scalar = builder.load(_at(builder, start, loop.index, row_step, kind.element), align=4, typ=kind.element)
             value = v.spread(builder, scalar)
@@ -55,22 +62,34 @@ def _sum_products(
 
 def _add_to(builder: ir.IRBuilder, out: ir.Value, stride: ir.Value, tile: _Tile) -> None:
     for row, values in enumerate(tile):
-        for half, (old, value) in enumerate(zip(_load_pair(builder, out, row, stride, v.FLOATS), values, strict=True)):
-            builder.store(builder.fadd(old, value), _at(builder, out, row, stride, v.FLOATS, half * v.VECTOR_BYTES), 4)
+        for half, old in enumerate(_load_run(builder, out, row, stride, v.FLOATS, len(values))):
+            at = _at(builder, out, row, stride, v.FLOATS, half * v.VECTOR_BYTES)
+            builder.store(builder.fadd(old, values[half]), at, 4)
 
 
-@v.primitive(types.void, _ROWS, types.int64, v.address, types.int64, types.int64, v.address, types.int64)
-def add_float_tile(
-    builder: ir.IRBuilder,
-    rows: ir.Value,
-    row_step: ir.Value,
-    panel: ir.Value,
-    panel_step: ir.Value,
-    depth: ir.Value,
-    out: ir.Value,
-    out_stride: ir.Value,
+def _float_tile(vectors: int) -> Any:
+    """`add(rows, row_step, panel, panel_step, depth, out, out_stride)`."""
+
+    @v.primitive(types.void, _ROWS, types.int64, v.address, types.int64, types.int64, v.address, types.int64)
+    def add(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
+        *operands, out, out_stride = arguments
+        _add_to(builder, out, out_stride, _sum_products(builder, v.FLOATS, vectors, *operands))
+
+    return add
+
+
+add_float_tile, _add_half_tile = _float_tile(2), _float_tile(1)
+
+
+@inline
+def add_float_columns(
+    count: int, rows: Any, row_step: int, panel: int, panel_step: int, depth: int, out: int, out_stride: int
 ) -> None:
-    _add_to(builder, out, out_stride, _sum_products(builder, v.FLOATS, rows, row_step, panel, panel_step, depth))
+    """A tile of which `count` columns are wanted. A LoRA's rank often fills only half of one."""
+    if count > LANES:
+        add_float_tile(rows, row_step, panel, panel_step, depth, out, out_stride)
+    else:
+        _add_half_tile(rows, row_step, panel, panel_step, depth, out, out_stride)
 
 
 @v.primitive(types.void, _ROWS, v.address, types.int64, v.address, v.address, types.int64)
@@ -86,8 +105,8 @@ def add_int16_tile(
     """Each row's fp32 scale lies just before its values."""
     if not AVX2:
         return
-    tile = _sum_products(builder, v.WORDS, rows, 4, panel, PANEL_STEP, pairs)
-    scales = _load_pair(builder, column_scales, 0, 0, v.FLOATS)
+    tile = _sum_products(builder, v.WORDS, 2, rows, 4, panel, PANEL_STEP, pairs)
+    scales = _load_run(builder, column_scales, 0, 0, v.FLOATS, 2)
     for start, sums in zip(cgutils.unpack_tuple(builder, rows, HEIGHT), tile, strict=True):
         row_scale = v.spread(builder, v.read(builder, builder.sub(start, v.I64(4)), v.F32))
         for half, scale in enumerate(scales):
