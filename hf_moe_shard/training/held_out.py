@@ -51,6 +51,11 @@ def without_repeats(inputs: dict[str, Any], accelerator: Any, batch_size: int) -
         examples = torch.arange(batch_size, device=labels.device)[:, None]
     elif len(labels) == 1 and (starts := starts_of(inputs)) is not None and starts.sum() == batch_size - 1:
         examples = starts.cumsum(1)
+    elif len(labels) == 1 and "seq_lengths" in (getattr(state.active_dataloader.dataset, "column_names", None) or ()):
+        # TRL's examples are packs themselves, so only the dataset says where each ends.
+        *_, indices = state.active_dataloader.batch_sampler
+        ends = torch.tensor(list(map(sum, state.active_dataloader.dataset[indices]["seq_lengths"]))).cumsum(0)
+        examples = torch.bucketize(torch.arange(labels.shape[1]), ends, right=True).to(labels.device)
     else:
         return inputs
     repeated = examples + accelerator.process_index * batch_size >= state.remainder

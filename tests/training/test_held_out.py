@@ -2,10 +2,12 @@
 
 import pytest
 import torch.nn.functional as F
+from datasets import Dataset
 from transformers import DataCollatorWithFlattening
+from trl import SFTConfig, SFTTrainer
 
-from hf_moe_shard import MoeTrainer
-from tests.families import load, load_stock
+from hf_moe_shard import MoeTrainer, MoeTrainerMixin
+from tests.families import load, load_stock, tiny_tokenizer
 from tests.ranks import on_ranks
 from tests.runs import arguments, examples, pad
 
@@ -27,3 +29,16 @@ def test_it_is_stocks_cross_entropy_over_all_tokens(checkpoint, tmp_path, world)
     expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten(), label_smoothing=0.1)
     for losses in on_ranks(world, held_out_losses, checkpoint(), tmp_path, world):
         assert losses == pytest.approx([expected.item()] * 3, abs=1e-5)
+
+
+def held_out_loss_of_packs(path, output):
+    data = Dataset.from_list([{"input_ids": row["input_ids"]} for row in DATA])
+    args = arguments(output, SFTConfig, per_device_eval_batch_size=2, packing=True, padding_free=True, max_length=32)
+    kind = type("Mixed", (MoeTrainerMixin, SFTTrainer), {})
+    trainer = kind(load(path), args, train_dataset=data, eval_dataset=data, processing_class=tiny_tokenizer())
+    return len(trainer.eval_dataset), trainer.evaluate()["eval_loss"]
+
+
+def test_packs_that_do_not_fill_the_last_batch_count_once(checkpoint, tmp_path):
+    expected = load_stock(checkpoint())(**pad(DATA)).loss.item()
+    assert on_ranks(2, held_out_loss_of_packs, checkpoint(), tmp_path) == [(3, pytest.approx(expected, abs=1e-5))] * 2
