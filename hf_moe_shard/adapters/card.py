@@ -81,6 +81,8 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder
 
 def _loading_options(base: Any, contract: Contract, on_hub: bool) -> dict[str, Any]:
     chosen = {"revision": contract["base_revision"] if on_hub else None}
+    if contract["base_subfolder"] != ".":
+        chosen["subfolder"] = contract["base_subfolder"]
     chosen |= {name: getattr(base.config, name) for name in ("expert_format", "dense_format")}
     for _, module, attribute in stored_matrices(base):
         # The base may have been reopened from a packed save, with no options.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -25,7 +26,7 @@ METADATA_KEY = "hf_moe_shard"
 
 Contract = dict[str, Any]
 
-FIELDS_TO_USE = ("base_id", "shape", "pooling")
+FIELDS_TO_USE = ("base_id", "base_subfolder", "shape", "pooling")
 FIELDS_TO_RESUME = (*FIELDS_TO_USE, "base_revision", "format", "rank", "scale", "dropout", "dtypes", "trains")
 _TARGET_FIELDS = {
     "shape": list,
@@ -78,11 +79,12 @@ def describe_adapter(layer: Any, adapter: str) -> dict[str, Any]:
 
 def describe(model: PeftModel, adapter: str) -> Contract:
     base = model.get_base_model()
-    gguf_file = base.config.gguf_file
+    gguf_file = base.config.gguf_file and posixpath.join(base.config.base_subfolder or "", base.config.gguf_file)
     pooling = base.config.pooling if isinstance(base, SequenceClassifier) else None
     return {
         "version": VERSION,
         "base_id": base.base_id,
+        "base_subfolder": base.base_subfolder,
         "base_revision": base.config.base_revision,
         "gguf_file": os.path.basename(gguf_file) if gguf_file and os.path.exists(base.name_or_path) else gguf_file,
         "config": base.config.overrides or {},
@@ -127,7 +129,7 @@ def parse(text: str, source: str) -> Contract:
 def check(saved: Contract, present: Contract, required: Collection[str], source: str) -> None:
     """Name every required field that differs, with both values."""
     differing: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for field in ("base_id", "base_revision", "pooling"):
+    for field in ("base_id", "base_subfolder", "base_revision", "pooling"):
         if saved.get(field) and present[field] and saved[field] != present[field]:
             differing[field, repr(saved[field]), repr(present[field])] = []
     for key, value in saved.get("config", {}).items():
@@ -156,8 +158,8 @@ def check(saved: Contract, present: Contract, required: Collection[str], source:
     elif "pooling" in fields:
         lines.append(f"Its head was trained for pooling={saved['pooling']!r}: pass that to MoeShardConfig.")
     else:
-        ways = [f"base_id={saved['base_id']!r}"] if "base_id" in fields else []
-        ways += [f"allow_changed={changed}"] if (changed := [field for field in fields if field != "base_id"]) else []
+        ways = [f"base_id={saved['base_id']!r}"] if set(FIELDS_TO_USE).intersection(fields) else []
+        ways += [f"allow_changed={changed}"] if (changed := [f for f in fields if f not in FIELDS_TO_USE]) else []
         lines.append(f"If you mean it, call hf_moe_shard.load_adapter on the base model with {' and '.join(ways)}.")
     raise AdapterError("\n".join([f"{source} does not fit this model.", *lines]))
 

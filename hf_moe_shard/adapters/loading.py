@@ -146,6 +146,7 @@ def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, 
             targets[matrix] = found | (contract.describe_adapter(layers[matrix], name) if matrix in layers else {})
     return {
         "base_id": base_id or base.base_id,
+        "base_subfolder": None if base_id else base.base_subfolder,
         "base_revision": base.config.base_revision,
         "pooling": getattr(base.config, "pooling", None),
         "config": json.loads(base.config.to_json_string(use_diff=False)) if terms.get("config") else {},
@@ -157,6 +158,7 @@ def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
     """What an adapter made elsewhere says of itself."""
     return contract.describe(twin, name) | {
         "base_id": stated_base_id(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
+        "base_subfolder": None,
         "base_revision": None,
         # Stock classifiers read the last token.
         "pooling": "last",

@@ -104,6 +104,7 @@ class Merger:
         """Leave the model describing itself as a float one, and as another base than before."""
         model = self.model
         model.config.base_id, model.config.base_revision = f"{model.base_id}-merged", None
+        model.config.base_subfolder = None
         model.name_or_path = model.config.name_or_path = ""
         if getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)

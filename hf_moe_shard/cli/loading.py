@@ -41,6 +41,11 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
         terms, options.model = saved.contract or {}, saved.config.base_model_name_or_path
         if not options.model:
             raise ValueError(f"{options.adapter} does not name its base: pass --model")
+        if (subfolder := terms.get("base_subfolder")) not in (None, "."):
+            raise ValueError(
+                f"{options.adapter} was trained on the subfolder {subfolder} of its base: "
+                f"pass that folder as --model, with --base_id {terms['base_id']}"
+            )
         options.gguf_file, options.base_id = terms.get("gguf_file"), options.base_id or terms.get("base_id")
         options.revision = options.revision or (None if Path(options.model).exists() else terms.get("base_revision"))
     inputs = options.adapter, options.model, Path(options.model, options.gguf_file or "")

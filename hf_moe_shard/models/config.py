@@ -22,7 +22,7 @@ _LEAVES_OUTPUTS_ALONE = re.compile(
     r"^_|^output_|drop|jitter|loss_coef|implementation|dtype|label|problem_type|use_cache|return_dict|name_or_path"
     r"|config|auto_map|transformers_|architectures|model_type"
 )
-_NOT_SAVED = ("base_revision", "text_part_only", "overrides", "_loads_through_mixin")
+_NOT_SAVED = ("base_revision", "base_subfolder", "text_part_only", "overrides", "_loads_through_mixin")
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class MoeShardConfig(Mixin):
     """Pass one as `config=` to an Auto class. The result is an instance of the family's own config class too."""
 
     base_revision: str | None = None
+    base_subfolder: str | None = None
     overrides: dict[str, Any] | None = None
     """The keywords that made this model differ from its checkpoint's config."""
     text_part_only = False
@@ -100,7 +101,8 @@ class MoeShardConfig(Mixin):
         saved = stock.to_dict()
         given = (stock.attribute_map.get(key, key) for key in kwargs)
         overrides = {key: saved[key] for key in given if key in saved and changes_outputs(key)}
-        vars(config).update(head, base_revision=kwargs.get("revision"), overrides=overrides)
+        config.base_revision, config.base_subfolder = kwargs.get("revision"), kwargs.get("subfolder")
+        vars(config).update(head, overrides=overrides)
         return (config, unused) if wants_unused else config
 
     @classmethod

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -87,6 +88,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
                 raise ValueError("load: each rank of a sharded model uses its own device; leave out device_map")
         if config.base_revision and kwargs.get("revision") is None:
             kwargs["revision"] = config.base_revision
+        if (subfolder := kwargs.get("subfolder") or config.base_subfolder) not in (None, "."):
+            kwargs["subfolder"] = config.base_subfolder = subfolder
         source, gguf_file = pretrained_model_name_or_path, kwargs.pop("gguf_file", None) or config.gguf_file
         if config.gguf_file not in (None, gguf_file):
             raise ValueError(f"load: the config was read from {config.gguf_file}, not from {gguf_file}")
@@ -136,6 +139,15 @@ class MoeShardModel(Mixin, PreTrainedModel):
         config = self.config
         return config.base_id or default_base_id(str(self.name_or_path), config.gguf_file) or config.model_type
 
+    @property
+    def base_subfolder(self) -> str | None:
+        """Which of a repo's models this is: "." for the top one, and None if the caller has named the base."""
+        if self.config.gguf_file:
+            # A GGUF repo's folders hold formats of one model.
+            return None
+        subfolder = self.config.base_subfolder
+        return Path(subfolder).as_posix() if subfolder else None if self.config.base_id else "."
+
     def load_adapter(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("Load the base model, and then call hf_moe_shard.load_adapter(model, adapter)")
 
@@ -158,6 +170,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
         self.config.base_id = self.config.base_id or stored.get("base_id")
         commit = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", paths[0])
         self.config.base_revision = stored.get("base_revision", commit and commit[1])
+        if "base_id" in stored:
+            self.config.base_subfolder = stored.get("base_subfolder")
 
     @staticmethod
     def _load_pretrained_model(
@@ -185,7 +199,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
 
     def finish_loading(self) -> None:
         self.__dict__.pop("_plan", None)
-        described = packed.describe(self, self.base_id, self.config.base_revision)
+        described = packed.describe(self, self.base_id, self.config.base_revision, self.base_subfolder)
         if described is None:
             conversions = getattr(self, "_weight_conversions", None)
             self.hf_quantizer.remove_quantization_config(self)

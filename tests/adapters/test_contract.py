@@ -1,16 +1,19 @@
 import json
 import re
+import shutil
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from hf_moe_shard import ExpertLoraConfig, MoeTrainerMixin, load_adapter
+from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, MoeTrainerMixin, load_adapter
 from hf_moe_shard.adapters import AdapterError, SavedAdapter
 from hf_moe_shard.adapters.saving import file_keys
+from hf_moe_shard.cli import main
 from hf_moe_shard.models.base_id import default_base_id
 from tests.families import EXPERTS, adapt, adapt_stock, load, load_stock, logits_of, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
@@ -108,6 +111,32 @@ def test_another_revision_warns_in_use_and_is_refused_in_training(saved, checkpo
         load_adapter(model, tmp_path, is_trainable=True)
     with pytest.warns(UserWarning, match="another revision"):
         load_adapter(model, tmp_path)
+
+
+@pytest.mark.parametrize("reopened", [False, True], ids=["original", "packed save"])
+def test_models_in_one_repo_are_told_apart(checkpoint, tmp_path, reopened):
+    repo, adapter = shutil.copytree(checkpoint(), tmp_path / "repo"), tmp_path / "adapter"
+    second = load_stock(repo)
+    second.lm_head.weight.data.neg_()
+    second.save_pretrained(repo / "second")
+    config = MoeShardConfig.from_pretrained(repo, subfolder="second", **NF4)
+    base = AutoModelForCausalLM.from_pretrained(repo, config=config)
+    assert base.lm_head.weight.equal(second.lm_head.weight)
+    if reopened:
+        base.save_pretrained(tmp_path / "packed")
+        base = load(tmp_path / "packed")
+    model = adapt(base)
+    model.save_pretrained(adapter)
+    assert "subfolder='second'" in (adapter / "README.md").read_text()
+
+    with pytest.raises(AdapterError, match=r"(?s)base_subfolder: .*'second'.*with base_id='repo'\.$"):
+        load_adapter(load(repo), adapter)
+    merge = ["merge", str(adapter), "--output", str(tmp_path / "merged")]
+    with pytest.raises(SystemExit, match="subfolder second of its base"):
+        main(merge)
+    main([*merge, "--model", str(repo / "second"), "--base_id", "repo"])
+    for base, named in ((load(repo, subfolder="second/", **NF4), None), (load(repo / "second", **NF4), "repo")):
+        torch.testing.assert_close(logits_of(load_adapter(base, adapter, base_id=named)), logits_of(model))
 
 
 def rewrite(change):

@@ -15,7 +15,7 @@ METHOD = "moe_shard"
 VERSION = 1
 
 
-def describe(model: nn.Module, base_id: str, base_revision: str | None) -> dict[str, Any] | None:
+def describe(model: nn.Module, base_id: str, revision: str | None, subfolder: str | None) -> dict[str, Any] | None:
     """The `quantization_config` to save, or None if nothing is packed."""
     groups = defaultdict(list)
     for prefix, module in model.named_modules():
@@ -24,8 +24,8 @@ def describe(model: nn.Module, base_id: str, base_revision: str | None) -> dict[
                 shape = shape._replace(experts=getattr(module, "total_experts", 1))
                 groups[format, shape[3 - module.rank :]].append(f"{prefix}.{name}")
     weights = [{"format": f.to_dict(), "shape": list(shape), "names": names} for (f, shape), names in groups.items()]
-    described = {"quant_method": METHOD, "version": VERSION, "base_id": base_id, "base_revision": base_revision}
-    return described | {"weights": weights} if weights else None
+    base = {"base_id": base_id, "base_revision": revision, "base_subfolder": subfolder}
+    return {"quant_method": METHOD, "version": VERSION, **base, "weights": weights} if weights else None
 
 
 def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str, Entry]:
