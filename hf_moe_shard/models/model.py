@@ -145,8 +145,9 @@ class MoeShardModel(Mixin, PreTrainedModel):
         if self.config.gguf_file:
             # A GGUF repo's folders hold formats of one model.
             return None
-        subfolder = self.config.base_subfolder
-        return Path(subfolder).as_posix() if subfolder else None if self.config.base_id else "."
+        if self.config.base_subfolder:
+            return Path(self.config.base_subfolder).as_posix()
+        return None if self.config.base_id else "."
 
     def load_adapter(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("Load the base model, and then call hf_moe_shard.load_adapter(model, adapter)")

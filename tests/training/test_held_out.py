@@ -4,12 +4,13 @@ import pytest
 import torch.nn.functional as F
 from datasets import Dataset
 from transformers import DataCollatorWithFlattening
-from trl import SFTConfig, SFTTrainer
+from trl import SFTConfig
 
-from hf_moe_shard import MoeTrainer, MoeTrainerMixin
+from hf_moe_shard import MoeTrainer
 from tests.families import load, load_stock, tiny_tokenizer
 from tests.ranks import on_ranks
 from tests.runs import arguments, examples, pad
+from tests.training.test_trainers import MixedSFT
 
 DATA = examples(7)
 
@@ -34,8 +35,7 @@ def test_it_is_stocks_cross_entropy_over_all_tokens(checkpoint, tmp_path, world)
 def held_out_loss_of_packs(path, output):
     data = Dataset.from_list([{"input_ids": row["input_ids"]} for row in DATA])
     args = arguments(output, SFTConfig, per_device_eval_batch_size=2, packing=True, padding_free=True, max_length=32)
-    kind = type("Mixed", (MoeTrainerMixin, SFTTrainer), {})
-    trainer = kind(load(path), args, train_dataset=data, eval_dataset=data, processing_class=tiny_tokenizer())
+    trainer = MixedSFT(load(path), args, train_dataset=data, eval_dataset=data, processing_class=tiny_tokenizer())
     return len(trainer.eval_dataset), trainer.evaluate()["eval_loss"]
 
 
