@@ -48,9 +48,7 @@ def test_one_column_keeps_its_commas(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    "texts", [['"Hello"', '5" wide'], ['"Hi," she said', '5" wide'], ["Hello, you", 'a "b"\tc\nd']]
-)
+@pytest.mark.parametrize("texts", [['Say "hello"', '5" wide'], ["Hello, you", 'a "b"\tc\nd']])
 def test_a_tsv_keeps_its_quotes_whoever_wrote_it(tmp_path, texts):
     rows, quoted = [["id", "text"], *enumerate(texts)], io.StringIO()
     csv.writer(quoted, delimiter="\t").writerows(rows)
@@ -64,7 +62,7 @@ def test_a_table_of_conversations_and_a_named_column(tmp_path, caplog):
     table, header = io.StringIO(), [*row, "tools", "body"]
     csv.writer(table).writerows([header, [*map(json.dumps, row.values()), "", "c"], header])
     assert read(tmp_path, "a.csv", table.getvalue()) == [row | {"tools": None, "chat_template_kwargs": None}]
-    assert "left out 1 row(s) that repeat the header" in caplog.text
+    assert "line 3: left out, as it repeats the header" in caplog.text
     assert read(tmp_path, "a.csv", table.getvalue(), text_field="Body") == [{"text": "c"}]
 
 
@@ -91,8 +89,9 @@ def test_conversations(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "line 1, messages: a message needs"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.csv", "question,answer,type\nWhere?,Paris,geo\nSay it,Hi,text\n", "none of the first 20 lines"),
-        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tshut"\n', "line 3: its quotes may or may not be text"),
+        ("a.tsv", 'prompt\tcompletion\na\t"open\nb\tshut"\n', "line 2: its quotes may or may not be text"),
         ("a.tsv", 'prompt\tcompletion\na\t"Hello"\nb\tc\n', "line 2: its quotes may or may not be text"),
+        ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', "line 2: its quotes may or may not be text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: this cannot be written as UTF-8"),
         ("a.json", json.dumps({"data": CLEAN}, indent=1), "expected the columns .* found data"),
         ("a.jsonl", "\n", "holds no examples"),
