@@ -10,7 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..experts import Experts
-from ..formats import NF4
+from ..formats import NF4, PackedFormat, Shape
+from ..models.checkpoints import check_method
 from ..models.config import locate_gguf
 from ..models.loss import CHUNK_LOGITS
 from ..models.structure import attention_linears, body_linears, experts_of, layers_of, stored_matrices
@@ -19,15 +20,6 @@ RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
 SLACK = 1.15
 """What an allocator holds beyond the activations that are live."""
-
-_BYTES_PER_VALUE = {
-    "awq": 0.53,
-    "gptq": 0.53,
-    "compressed-tensors": 0.53,
-    "bitsandbytes": 0.5625,
-    "mxfp4": 17 / 32,
-    "fp8": 1.032,
-}
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,10 @@ class Estimate(NamedTuple):
         return sum(self.memory.values())
 
 
+def _bytes_per_value(format: PackedFormat) -> float:
+    return format.expert_bytes(Shape(1, 4096, 4096)) / 4096**2
+
+
 class Planner:
     def __init__(self, config: Any, dtype: torch.dtype | None = None) -> None:
         with torch.device("meta"):
@@ -79,34 +75,22 @@ class Planner:
 
     def _packed_rates(self, config: Any) -> dict[str, float]:
         if config.gguf_file:
-            size = sum(
-                map(
-                    os.path.getsize,
-                    locate_gguf(config.name_or_path, config.gguf_file, {"revision": config.base_revision}),
-                )
-            )
-            return dict.fromkeys(self.values, size / sum(self.values.values()))
+            paths = locate_gguf(config.name_or_path, config.gguf_file, {"revision": config.base_revision})
+            return dict.fromkeys(self.values, sum(map(os.path.getsize, paths)) / sum(self.values.values()))
         stored = getattr(config, "quantization_config", None) or {}
-        method = "fp8" if stored.get("format") == "float-quantized" else stored.get("quant_method")
         if "weights" in stored:
             names = [name for group in stored["weights"] for name in group["names"]]
-            parts = {"dense" if name.endswith(".weight") else "experts" for name in names}
-            return dict.fromkeys(parts, _BYTES_PER_VALUE["bitsandbytes"])
-        parts = ["experts"] if method == "mxfp4" else ["experts", "dense"]  # type: ignore[assignment]
-        return dict.fromkeys(parts, _BYTES_PER_VALUE[method]) if method in _BYTES_PER_VALUE else {}
+            return {"dense" if name.endswith(".weight") else "experts": _bytes_per_value(NF4()) for name in names}
+        format = check_method(stored)
+        parts = ["experts"] if stored.get("quant_method") == "mxfp4" else ["experts", "dense"]
+        return dict.fromkeys(parts, _bytes_per_value(format)) if format else {}
 
     @property
     def is_packed(self) -> bool:
         return self.stored["experts"] < self.item
 
     def estimate(self, s: Setting) -> Estimate:
-        nf4 = (
-            NF4(s.nf4_block_size or NF4.block_size, bool(s.nf4_double_quant)).expert_bytes(
-                self.shapes[0]._replace(inputs=4096)
-            )
-            / self.shapes[0].outputs
-            / 4096
-        )
+        nf4 = _bytes_per_value(NF4(s.nf4_block_size or NF4.block_size, bool(s.nf4_double_quant)))
         choices = {"experts": s.expert_format, "dense": s.dense_format, "rest": "auto"}
         size = {
             part: n * {"nf4": nf4, "float": self.item, "auto": self.stored[part]}[choices[part]]

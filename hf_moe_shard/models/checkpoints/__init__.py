@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...formats import GGUF, PackedFormat
+from ...upstream import Private
 from . import bitsandbytes, fp8, gguf, int4, mxfp4, packed
 from .entries import CheckpointError, Entry, read_safetensors
 from .names import rename
 
+SAVED_CONVERSIONS = Private("transformers.core_model_loading", "_weight_conversions")
+
 
 class _Reader(NamedTuple):
     read: Callable[[dict[str, Entry], dict[str, Any]], dict[str, Entry]]
-    check: Callable[[dict[str, Any]], None] = lambda settings: None
-    """Refuses from the config alone, before any download."""
+    check: Callable[[dict[str, Any]], PackedFormat | None] = lambda settings: None
+    """Refuses from the config alone, before any download, or gives the format that the config names."""
 
 
 _READERS = {
@@ -21,7 +25,7 @@ _READERS = {
     "compressed-tensors": _Reader(int4.read_compressed, int4.check_compressed),
     "bitsandbytes": _Reader(bitsandbytes.read, bitsandbytes.check),
     "fp8": _Reader(fp8.read, fp8.check),
-    "mxfp4": _Reader(mxfp4.read),
+    "mxfp4": _Reader(mxfp4.read, lambda settings: GGUF("MXFP4")),
 }
 
 
@@ -36,9 +40,8 @@ def _reader(quantization: dict[str, Any]) -> _Reader:
     return _READERS[name]
 
 
-def check_method(quantization: dict[str, Any]) -> None:
-    if quantization:
-        _reader(quantization).check(quantization)
+def check_method(quantization: dict[str, Any]) -> PackedFormat | None:
+    return _reader(quantization).check(quantization) if quantization else None
 
 
 def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, Any]) -> dict[str, Entry]:
@@ -48,8 +51,8 @@ def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, An
     else:
         entries = read_safetensors(paths)
         entries = _reader(quantization).read(entries, quantization) if quantization else entries
-    # Saving undoes these rules.
-    renamed, model._weight_conversions = rename(model, entries)
+    renamed, rules = rename(model, entries)
+    SAVED_CONVERSIONS.set(model, rules)  # Saving undoes them.
     if quantization.get("quant_method") == "gptq":
         # AutoGPTQ gave every layer a bias, of zeros where the model has none.
         for name in renamed.keys() - model.state_dict().keys():

@@ -15,8 +15,9 @@ from .quantized import Parts, each_matrix, require
 _STATE = ".quant_state.bitsandbytes__nf4"
 
 
-def check(settings: dict[str, Any]) -> None:
+def check(settings: dict[str, Any]) -> NF4:
     require(settings, "bitsandbytes", load_in_8bit=(False, None), bnb_4bit_quant_type=("nf4",))
+    return NF4()
 
 
 def read(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, Entry]:

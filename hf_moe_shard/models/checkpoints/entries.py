@@ -1,11 +1,15 @@
 """A checkpoint's tensors, described first and read later, a piece at a time."""
 
+import copy
 import json
 import math
 import mmap
+import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +26,7 @@ _DTYPES = {
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
 }  # fmt: skip
 # Private pages may be written, as training does, and reserve no swap for a file larger than memory.
-_MAPPING: dict[str, Any] = (
-    {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
-)
+_MAPPING: Any = {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
 
 class CheckpointError(ValueError):
@@ -55,53 +57,88 @@ class Entry(NamedTuple):
         return data if self.format is None else self.format.decode(data, self.matrix_shape).view(self.shape)
 
 
+class OpenFile:
+    """A file that is opened once and closed when dropped, so that no read sees another file saved under its name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.identity = _identity(self.descriptor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens the path again, and its reads fail if another file is there."""
+        return {"path": self.path, "identity": self.identity}
+
+    @cached_property
+    def descriptor(self) -> int:
+        weakref.finalize(self, os.close, descriptor := os.open(self.path, os.O_RDONLY))
+        return descriptor
+
+    @cached_property
+    def mapping(self) -> np.ndarray:
+        return np.frombuffer(mmap.mmap(self.descriptor, 0, **_MAPPING), np.uint8)
+
+    def read(self, start: int, size: int) -> Tensor:
+        if sys.platform == "win32":  # It has no read at an offset. A new mapping has none of a model's writes.
+            return torch.from_numpy(copy.copy(self).mapping[start : start + size].copy())
+        data, done = empty_on_cpu((size,), torch.uint8), 0
+        while done < size and (count := os.preadv(self.descriptor, [data.numpy().data[done:]], start + done)):
+            done += count
+        if done < size or _identity(self.descriptor) != self.identity:
+            raise CheckpointError(f"load: {self.path} changed while it was being read")
+        return data
+
+
+def _identity(file: int | str) -> tuple[int, int, int]:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def open_together(paths: Sequence[str]) -> list[OpenFile]:
+    """Open files that were all in place at one moment. A folder that is being saved over has no index of shards."""
+    files = [OpenFile(path) for path in paths]
+    unindexed = any(Path(p).match("*-of-*.safetensors") and not any(Path(p).parent.glob("*.index*json")) for p in paths)
+    if unindexed or any(_identity(file.path) != file.identity for file in files):
+        raise CheckpointError(f"load: {Path(paths[0]).parent} is being saved over, or a save to it did not finish")
+    return files
+
+
 def map_file(path: str) -> np.ndarray:
-    with open(path, "rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, **_MAPPING), np.uint8)
+    return OpenFile(path).mapping
 
 
 def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    # Not global, so that two models share no writes.
-    mapped = cache(map_file)
-
-    def view(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(mapped(path)[start:][: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
-
-    for path in paths:
+    for file in open_together(paths):
         try:
-            with safe_open(path, framework="pt", backend="pread"):
+            with safe_open(file.path, framework="pt", backend="pread"):
                 pass
         except SafetensorError as error:
-            raise CheckpointError(f"load: {path} is truncated or corrupt ({error})") from None
+            raise CheckpointError(f"load: {file.path} is truncated or corrupt ({error})") from None
         # The library has checked the header. But it maps a file, whose pages count against the process even once
         # they are packed, or reads a whole tensor for each slice; so read the bytes here.
-        with open(path, "rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+        length = int(file.read(0, 8).view(torch.int64))
+        header = json.loads(file.read(8, length).numpy().tobytes())
         header.pop("__metadata__", None)
         for name, fields in header.items():
             if name in entries:
-                raise CheckpointError(f"load: {name} is in {path} and in another file too")
+                raise CheckpointError(f"load: {name} is in {file.path} and in another file too")
             if fields["dtype"] not in _DTYPES:
                 raise CheckpointError(f"load: {name} has the unsupported type {fields['dtype']}")
             shape, dtype = tuple(fields["shape"]), _DTYPES[fields["dtype"]]
-            place = path, start + fields["data_offsets"][0], shape, dtype
-            mappable = math.prod(shape) and place[1] % max(4, dtype.itemsize) == 0
-            entries[name] = Entry(
-                shape, partial(_read, *place), None, dtype, partial(view, *place) if mappable else None
-            )
+            place = file, 8 + length + fields["data_offsets"][0], shape, dtype
+            mapped = partial(_view, *place) if math.prod(shape) and place[1] % max(4, dtype.itemsize) == 0 else None
+            entries[name] = Entry(shape, partial(_read, *place), None, dtype, mapped)
     return entries
 
 
-def _read(path: str, start: int, shape: tuple[int, ...], dtype: torch.dtype, part: slice) -> Tensor:
+def _view(file: OpenFile, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(file.mapping[start:][: math.prod(shape) * dtype.itemsize]).view(dtype).view(shape)
+
+
+def _read(file: OpenFile, start: int, shape: tuple[int, ...], dtype: torch.dtype, part: slice) -> Tensor:
     first, last, _ = part.indices(shape[0] if shape else 1)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    data = empty_on_cpu(((last - first) * row_bytes,), torch.uint8)
-    with open(path, "rb") as file:
-        file.seek(start + first * row_bytes)
-        if file.readinto(data.numpy().data) != len(data):
-            raise CheckpointError(f"load: {path} was cut short while it was being read")
+    data = file.read(start + first * row_bytes, (last - first) * row_bytes)
     return data.view(dtype).view((last - first, *shape[1:]) if shape else ())
 
 
@@ -109,9 +146,7 @@ def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
     """One `[E, N, K]` entry from each expert's matrices (or biases), which follow one another along N."""
     first = experts[0]
     for index, parts in enumerate(experts):
-        alike = [(p.shape, p.format, p.dtype) for p in parts] == [
-            (first[0].shape, first[0].format, first[0].dtype)
-        ] * len(first)
+        alike = {(p.shape, p.format, p.dtype) for p in parts} == {(first[0].shape, first[0].format, first[0].dtype)}
         if not alike or len(first[0].shape) not in (1, 2):
             found = [(p.shape, p.format or p.dtype) for p in parts]
             raise CheckpointError(f"load: in {name}, expert {index} has the shapes and types {found}, unlike the rest")

@@ -11,8 +11,9 @@ from .entries import CheckpointError, Entry
 from .quantized import Parts, each_matrix, require
 
 
-def check(settings: dict[str, Any]) -> None:
+def check(settings: dict[str, Any]) -> FP8:
     require(settings, "FP8", fmt=("e4m3", None))
+    return FP8()
 
 
 def read(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, Entry]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...formats import Int4
+from ...formats import FP8, Int4
 from . import fp8
 from .entries import CheckpointError, Entry
 from .quantized import Parts, each_matrix, nibbles, require
@@ -18,16 +18,10 @@ _Unpacked = tuple[Tensor, Tensor, Tensor]
 """Codes `[N, K]`, and scales and zeros `[N, groups]`."""
 
 
-def check_awq(settings: dict[str, Any]) -> None:
-    require(
-        settings,
-        "AWQ",
-        bits=(4, None),
-        w_bit=(4, None),
-        version=("gemm", None),
-        format=("gemm", None),
-        zero_point=(True, None),
-    )
+def check_awq(settings: dict[str, Any]) -> Int4:
+    four, gemm = (4, None), ("gemm", None)
+    require(settings, "AWQ", bits=four, w_bit=four, version=gemm, format=gemm, zero_point=(True, None))
+    return Int4(128)
 
 
 def read_awq(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, Entry]:
@@ -49,18 +43,11 @@ def read_awq(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, E
     return each_matrix(entries, ".qweight", build, ".weight")
 
 
-def check_gptq(settings: dict[str, Any]) -> None:
+def check_gptq(settings: dict[str, Any]) -> Int4:
     layouts = ("gptq", "gptq_v2", None)
-    require(
-        settings,
-        "GPTQ",
-        bits=(4,),
-        checkpoint_format=layouts,
-        format=layouts,
-        pack_dtype=("int32", None),
-        adapter=(None,),
-        rotation=(None,),
-    )
+    require(settings, "GPTQ", bits=(4,), checkpoint_format=layouts, format=layouts, pack_dtype=("int32", None))
+    require(settings, "GPTQ", adapter=(None,), rotation=(None,))
+    return Int4(128)
 
 
 def read_gptq(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, Entry]:
@@ -86,25 +73,17 @@ def read_gptq(entries: dict[str, Entry], settings: dict[str, Any]) -> dict[str, 
     return each_matrix(entries, ".qweight", build, ".weight")
 
 
-def check_compressed(settings: dict[str, Any]) -> None:
+def check_compressed(settings: dict[str, Any]) -> Int4 | FP8:
     method = "compressed-tensors"
-    require(
-        settings,
-        method,
-        format=("pack-quantized", "float-quantized"),
-        transform_config=(None, {}),
-        kv_cache_scheme=(None,),
-    )
+    require(settings, method, format=("pack-quantized", "float-quantized"))
+    require(settings, method, transform_config=(None, {}), kv_cache_scheme=(None,))
     require(settings.get("sparsity_config") or {}, method, format=("dense", None))
+    bits, kind = (4, "int") if settings["format"] == "pack-quantized" else (8, "float")
     for group in settings.get("config_groups", {}).values():
-        kind = (
-            {"num_bits": (4,), "type": ("int",)}
-            if settings["format"] == "pack-quantized"
-            else {"num_bits": (8,), "type": ("float",)}
-        )
-        require(group.get("weights") or {}, method, **kind)
+        require(group.get("weights") or {}, method, num_bits=(bits,), type=(kind,))
     if len({str(_scheme(group["weights"])) for group in settings.get("config_groups", {}).values()}) != 1:
         raise CheckpointError("load: compressed-tensors checkpoints must have one scheme for all their weights")
+    return Int4(128) if bits == 4 else FP8()
 
 
 def _scheme(weights: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensor names to the model's, by Transformers' own conversion rules. These are private APIs."""
+"""From a checkpoint's tensor names to the model's, by Transformers' own conversion rules."""
 
 import copy
 import re
@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers import Concatenate, MergeModulelist, WeightConverter
 
+from ...upstream import Private
 from .entries import CheckpointError, Entry, stack_experts
+
+CONVERSION_RULES = Private("transformers.conversion_mapping", "get_model_conversion_mapping")
+NATURAL_ORDER = Private("transformers.core_model_loading", "dot_natural_key")
+RENAME_KEY = Private("transformers.core_model_loading", "rename_source_key")
 
 _Sources = dict[str, dict[str, Entry]]
 """By the rule's source pattern, then by the name in the checkpoint."""
@@ -26,16 +23,16 @@ _Sources = dict[str, dict[str, Entry]]
 
 def rename(model: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], list[Any]]:
     """Also gives the rules that applied."""
-    rules = get_model_conversion_mapping(model) + model.own_conversions()
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    rules = CONVERSION_RULES(model) + model.own_conversions()
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     expected = model.state_dict()
 
     renamed: dict[str, Entry] = {}
     converted: dict[str, _Sources] = defaultdict(lambda: defaultdict(dict))
-    for key in sorted(entries, key=dot_natural_key):
-        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+    for key in sorted(entries, key=NATURAL_ORDER):
+        target, pattern = RENAME_KEY(key, renamings, converters, model.base_model_prefix, expected)
         if target not in expected:
             target, pattern = key, None
         if target in renamed or (pattern is None and target in converted):
