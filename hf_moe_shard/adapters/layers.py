@@ -82,9 +82,9 @@ class Linear(lora.Linear):
         return getattr(self.base_layer, "can_chunk", False) and is_plain(self)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not is_plain(self):
+        if args or kwargs.keys() - {"objective"} or not is_plain(self):
             return super().forward(x, *args, **kwargs)
-        return self.base_layer(x, active_factors(self))
+        return self.base_layer(x, active_factors(self), **kwargs)
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         refuse_packed_merge(self, "weight")
