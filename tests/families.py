@@ -63,14 +63,30 @@ def load(path, dtype=torch.float32, auto=AutoModelForCausalLM, **options):
 
 
 def load_stock(path, like=None, dtype=torch.float32, auto=AutoModelForCausalLM, **options):
-    """`like` is a model of ours whose packed weights the stock one should take, decoded."""
+    """`like` is a model of ours. The matrices that it holds in NF4 are rounded by bitsandbytes: no value is its own."""
     model = auto.from_pretrained(path, dtype=dtype, experts_implementation="eager", **options)
     for prefix, module in like.named_modules() if like else ():
-        for name in getattr(module, "layouts", ()):
-            stock = model.get_parameter(f"{prefix}.{name}")
-            values = module.stored(name).decode()
-            stock.data.copy_(values.mT if getattr(module, "is_transposed", False) else values.view(stock.shape))
+        for name in filter(module.is_packed, module.layouts) if hasattr(module, "layouts") else ():
+            format, owner = module.layouts[name][0], model.get_submodule(prefix)
+            assert format.name == "nf4", "for another format, load what its own packer decodes"
+            weight = getattr(owner, name).data
+            weight = weight.mT if getattr(owner, "is_transposed", False) else weight
+            for matrix in weight if weight.dim() == 3 else [weight]:
+                matrix.copy_(rounded_to_nf4(matrix, format.block_size, format.double_quant))
     return model
+
+
+def rounded_to_nf4(matrix, block_size, double_quant):
+    import bitsandbytes.functional as bnb  # Slow to import, and the ranks of distributed tests seldom need it.
+
+    codes, state = bnb.quantize_4bit(matrix.float().contiguous(), blocksize=block_size, quant_type="nf4")
+    if double_quant:
+        # QLoRA's second step, with bitsandbytes' levels. Its own CPU kernel sometimes misses the nearest one.
+        levels, mean = bnb.create_dynamic_map(), state.absmax.mean()
+        for scales in state.absmax.split(256):
+            candidates = levels * (scales - mean).abs().max() + mean
+            scales.copy_(candidates[(scales[:, None] - candidates).abs().argmin(1)])
+    return bnb.dequantize_4bit(codes, state)
 
 
 def adapt(model, **options):
