@@ -28,7 +28,7 @@ MoeTrainer(model, args, train_dataset=encode(TRAINING), processing_class=tokeniz
 model.save_pretrained("classifier")
 
 inputs = tokenizer([text for text, _ in HELD_OUT], padding=True, return_tensors="pt")
-trained = model.eval()(**inputs.to(model.device)).logits.argmax(-1).tolist()
-reloaded = load_adapter(load_base().to(model.device), "classifier")(**inputs).logits.argmax(-1).tolist()
-right = sum(guess == row["label"] for guess, row in zip(reloaded, encode(HELD_OUT), strict=True))
-print(f"{right} of {len(HELD_OUT)} held-out requests right; the reloaded adapter agrees: {trained == reloaded}")
+trained = model.eval()(**inputs.to(model.device)).logits
+reloaded = load_adapter(load_base().to(model.device), "classifier")(**inputs).logits
+right = sum(guess == row["label"] for guess, row in zip(reloaded.argmax(-1).tolist(), encode(HELD_OUT), strict=True))
+print(f"{right} of {len(HELD_OUT)} held-out requests right; the reloaded adapter agrees: {trained.allclose(reloaded)}")

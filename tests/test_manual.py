@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from hf_moe_shard.cli import main
-from tests.families import adapt, load
+from tests.families import adapt, load, load_stock
 from tests.gguf_files import wide, write_gguf
 
 ROOT = Path(__file__).parents[1]
@@ -65,12 +66,20 @@ def test_packed_documents(example):
 
 def test_classification(example):
     names = example("classification")
-    assert names["trained"] == names["reloaded"]
+    # The scores, because a tiny model may well give every request the same label.
+    torch.testing.assert_close(names["reloaded"], names["trained"])
 
 
 def test_switch_learns_to_reverse(example):
     assert example("encoder_decoder")["right"] >= 90
 
 
-def test_candidates(example):
-    assert example("candidates")["top"].log_probs.diff().max() <= 0
+@torch.no_grad()
+def test_candidates(example, tiny):
+    names = example("candidates")
+    stock = load_stock(tiny, like=names["model"])
+    ids = names["tokenizer"]("The capital of France is", return_tensors="pt").input_ids
+    for _ in range(3):
+        top = stock(ids).logits[:, -1].log_softmax(-1).topk(4)
+        ids = torch.cat([ids, top.indices[:, 1:2]], dim=1)
+    torch.testing.assert_close(tuple(names["top"]), (top.indices, top.values))
