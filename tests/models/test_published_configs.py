@@ -1,0 +1,47 @@
+"""The family sweep, on the configs of published models."""
+
+import pytest
+from transformers import AutoConfig
+
+from tests import sweep
+from tests.small_configs import published_config, small_config
+
+WAITING = "The attention's name and the loader's transpose are being replaced"
+
+
+@pytest.fixture(scope="module", params=sweep.PUBLISHED)
+def saved(request, tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("published") / "model")
+    if "M3" in request.param or "-VL-" in request.param:
+        pytest.xfail(WAITING)
+    return folder, sweep.write_stock(request.param, folder)
+
+
+@pytest.fixture(scope="module")
+def pair(saved):
+    return sweep.adapted_pair(*saved, "nf4")
+
+
+def test_float_experts(saved):
+    sweep.compare(sweep.padded_step, *sweep.adapted_pair(*saved, "float"))
+
+
+@pytest.mark.parametrize("call", sweep.CALLS)
+def test_nf4_experts(pair, call):
+    if call is sweep.generate_batch:
+        pytest.xfail(WAITING)
+    if not sweep.compare(call, *pair):
+        pytest.skip("stock cannot make this call")
+
+
+def test_packed_documents_are_kept_apart_or_refused(pair):
+    kinds = set(getattr(pair[1].config.get_text_config(), "layer_types", None) or ())
+    assert sweep.packing(*pair) == "isolated" or kinds - {"full_attention", "sliding_attention"}
+
+
+@pytest.mark.parametrize("repo", sweep.PUBLISHED)
+def test_shrinking_keeps_every_kind_of_layer(repo):
+    published = AutoConfig.for_model(**published_config(repo)).get_text_config()
+    small = small_config(repo).get_text_config()
+    for name in ("layer_types", "mlp_layer_types", "indexer_types"):
+        assert set(getattr(small, name, None) or ()) == set(getattr(published, name, None) or ())
