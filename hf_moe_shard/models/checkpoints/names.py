@@ -4,6 +4,7 @@ import copy
 import re
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,9 +42,11 @@ def rename(model: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], lis
             renamed[target] = entries[key]
         else:
             converted[target][pattern][key] = entries[key]
+    # Rules ask the model for its shapes, which will have changed by the time a packed or sharded one is filled.
+    stock = SimpleNamespace(get_parameter=expected.__getitem__, config=model.config)
     for target, sources in converted.items():
         rule = by_pattern[next(iter(sources))]
-        renamed |= (_stacked if _stacks_experts(rule) else partial(_converted, model))(target, rule, sources)
+        renamed |= (_stacked if _stacks_experts(rule) else partial(_converted, stock))(target, rule, sources)
     return renamed, [rule for rule in rules if rule.was_used()]
 
 

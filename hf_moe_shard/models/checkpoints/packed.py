@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from math import prod
 from typing import Any
 
 import torch
@@ -40,8 +41,8 @@ def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str,
         for name in entries.keys() & set(group["names"]):
             stored, entry = entries[name], entries[name]._replace(shape=tuple(group["shape"]), format=format)
             size = (*entry.shape[:-2], format.expert_bytes(entry.matrix_shape))
-            # Halves that were mapped from a GGUF file have a dimension more.
-            if stored.dtype != torch.uint8 or stored.shape not in (size, (size[0], 2, size[-1] // 2)):
+            # Halves that were mapped from a GGUF file have more dimensions.
+            if stored.dtype != torch.uint8 or stored.shape[:1] != size[:1] or prod(stored.shape) != prod(size):
                 raise CheckpointError(
                     f"load: {name} is {stored.dtype} {stored.shape}, "
                     f"but {json.dumps(group['format'])} needs uint8 {size}"
