@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from argparse import ArgumentTypeError, Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import HfArgumentParser
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..adapters import ExpertLoraConfig
+from ..files import owning
 from ..models.documents import attends_by_document, packing_obstacle
 from ..parallel import is_first_rank
 from .loading import load_config, load_model, load_tokenizer
@@ -32,6 +34,15 @@ logger = logging.getLogger(__name__)
 
 def run(options: Namespace, *flags: str) -> None:
     args = _training_arguments(options, flags)
+    output = Path(args.output_dir)
+    nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"--output needs a folder that can be written to, and {nearest} is not one")
+    with owning(output) if args.should_save else nullcontext():
+        _train(options, args, flags)
+
+
+def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     checkpoint = _checkpoint_to_resume(options, args)
     if args.push_to_hub:
         _check_credentials(args.hub_token)
@@ -107,9 +118,6 @@ def _check_credentials(token: str | None) -> None:
 
 def _checkpoint_to_resume(options: Namespace, args: Any) -> str | None:
     output, named = Path(args.output_dir), args.resume_from_checkpoint
-    nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise ValueError(f"--output needs a folder that can be written to, and {nearest} is not one")
     last = get_last_checkpoint(output) if output.is_dir() else None
     word, named = (named.lower(), None) if (named or "").lower() in ("true", "false") else (None, named)
     if named and not Path(named, "trainer_state.json").is_file():

@@ -23,7 +23,7 @@ class Sharding:
     """Who has taken the parameters over; None while they rest."""
     hooks: list[Any] = field(default_factory=list)
 
-    def split_experts(self, layers: dict[str, Experts], whole: Collection[str], overlap: bool) -> None:
+    def split_experts(self, layers: dict[str, Experts], whole: Collection[str], overlap: bool = False) -> None:
         """Cut each layer's still empty parameters down to this rank's experts."""
         size = self.ranks.expert_size
         for name, experts in layers.items():

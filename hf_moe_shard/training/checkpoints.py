@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from transformers.trainer_utils import has_length, rotate_checkpoints
 
-from ..files import staged, sync
+from ..files import staged
 from ..parallel import Collection, Whole, together
 from . import optimizer_state
 from .engines import base_of
@@ -62,10 +62,8 @@ class Checkpoints(Precision):
     def _publish(self, written: Path, final: Path) -> None:
         self.state.save_to_json(written / "trainer_state.json")
         (written / RUN_FILE).write_text(json.dumps(self._describe_run()))
-        sync(written)
-        if final.exists():
-            final.rename(written.with_name("replaced"))
-        written.rename(final)
+        with staged(final, replaces=["*.*"]) as stage:
+            written.replace(stage)
         shutil.rmtree(written.parent)
 
     def _describe_run(self) -> dict[str, Any]:
