@@ -1,11 +1,7 @@
-"""`Session`, with its sampling, its caches and the compiled CPU step."""
+"""`Session`, `Candidates`, and the compiled CPU step behind them and behind `generate`."""
 
-from .. import adapters  # noqa: F401  (installs the hooks in PEFT)
-from ..models.language_model import CausalLM
 from .candidates import Candidates
-from .generation import step_for
+from .generation import CompiledGenerate
 from .session import Reply, Session
 
-CausalLM.step_for = staticmethod(step_for)
-
-__all__ = ["Candidates", "Reply", "Session"]
+__all__ = ["Candidates", "CompiledGenerate", "Reply", "Session"]

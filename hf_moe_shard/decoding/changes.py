@@ -3,43 +3,55 @@
 from typing import Any
 
 import torch
-from torch.nn.modules import module as hook_registry
+from peft import PEFT_TYPE_TO_TUNER_MAPPING, AdaLoraModel, LoraModel
+
+from ..parallel.tensors import resident
+from ..upstream.torch import FORWARD_HOOKS, GLOBAL_FORWARD_HOOKS, VERSION
 
 _HARMLESS = ("hf_moe_shard.", "transformers.", "trl.")
 """Their hooks record outputs or act in training."""
 
 
-def learns_a_prompt(model: Any) -> bool:
-    return any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values())
+def uncachable_adapter(model: Any) -> str | None:
+    """The name of a PEFT method in `model` that does more than replace layers, as a learned prompt does."""
+    for config in getattr(model, "peft_config", {}).values():
+        if PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type].forward not in (LoraModel.forward, AdaLoraModel.forward):
+            return config.peft_type.value
+    return None
+
+
+def invocation_tokens(model: Any) -> list[int]:
+    """The tokens that switch on the active adapter, if it is an activated LoRA (aLoRA)."""
+    return list(getattr(getattr(model, "active_peft_config", None), "alora_invocation_tokens", None) or ())
 
 
 def foreign_code(model: Any) -> list[int]:
     """The ids of other people's hooks and replaced forwards."""
-    found = [*hook_registry._global_forward_pre_hooks.values(), *hook_registry._global_forward_hooks.values()]
+    found = [hook for hooks in GLOBAL_FORWARD_HOOKS for hook in hooks.of(torch.nn.modules.module).values()]
     for module in model.modules():
-        found += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        found += [hook for hooks in FORWARD_HOOKS for hook in hooks.of(module).values()]
         found += [module.forward] if "forward" in vars(module) else []
-    return [id(function) for function in found if not _author(function).startswith(_HARMLESS)]
+    return [id(function) for function in found if not author(function).startswith(_HARMLESS)]
 
 
-def _author(function: Any) -> str:
-    # Not `__module__`, which a wrapper copies from what it wraps.
+def author(function: Any) -> str:
+    """The module that a function was written in. A wrapper copies `__module__` from what it wraps."""
     return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
 def fingerprint(model: Any) -> tuple:
-    parameters = dict(model.named_parameters())
+    """A value that changes when this rank's weights, the active adapters or the hooks do."""
+    versions, samples = [], []
+    for name, parameter in model.named_parameters():
+        values = resident(parameter)
+        versions.append((values.data_ptr(), 0 if values.is_inference() else VERSION.of(values)))
+        # A write through `.data` leaves the version as it was. Sampling the frozen matrices too would page them all in.
+        small = parameter.requires_grad or ".lora_" in name or (parameter.dim() == 1 and values.is_floating_point())
+        if small and not values.is_meta:
+            samples.append(values.reshape(-1)[:: max(1, values.numel() // 61)].float().sum().cpu())
     adapters = [
-        (m.active_adapters, m.disable_adapters, m.merged, dict(m.scaling))
-        for m in model.modules()
-        if hasattr(m, "lora_A")
+        (module.active_adapters, module.disable_adapters, getattr(module, "merged", 0), getattr(module, "scaling", 0))
+        for module in model.modules()
+        if hasattr(module, "adapter_layer_names")
     ]
-    # A write through `.data` leaves the version as it was. Sampling the frozen matrices too would page them all in.
-    small = (p for name, p in parameters.items() if p.requires_grad or ".lora_" in name or _is_vector(p))
-    samples = [p.detach().view(-1)[:: max(1, p.numel() // 61)].sum().float().cpu() for p in small if not p.is_meta]
-    versions = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in parameters.values()]
     return versions, repr(adapters), foreign_code(model), samples and torch.stack(samples).numpy().tobytes()
-
-
-def _is_vector(parameter: Any) -> bool:
-    return parameter.dim() == 1 and parameter.is_floating_point()

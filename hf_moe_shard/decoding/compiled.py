@@ -25,7 +25,7 @@ class CompiledForward:
     name = "compiled"
 
     def __init__(self, model: Any, context_length: int) -> None:
-        self.description, self.context_length = Description(model, context_length), context_length
+        self.description, self.context_length = Description(model), context_length
         self.rotary, self.capacity = model.model.rotary_emb, 0
         self.cache: Tensor | None = None
         self.vocabulary = model.config.vocab_size
@@ -35,11 +35,16 @@ class CompiledForward:
         self.batch = min(MAX_BATCH, max(16, BUFFER_BYTES // (sum(self._sizes(1024).values()) // 1024)))
         self._few = self._allocate(4)
 
-    def rewind(self, length: int) -> int:
+    def rewind(self, length: int, prompt: list[int]) -> int:
         """Later positions are simply written over."""
         return length
 
     def advance(self, tokens: Sequence[int], position: int, wanted: int) -> Tensor:
+        """Put `tokens` into the cache from `position` on, and give the last `wanted` ones' logits."""
+        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+            raise IndexError(f"Token ids must be between 0 and {self.vocabulary - 1}")
+        if not 0 <= position <= self.context_length - len(tokens):
+            raise IndexError(f"Position {position + len(tokens) - 1} is outside a context of {self.context_length}")
         self._reserve(position + len(tokens))
         memory, buffers = self._few if len(tokens) <= 4 else self._allocate(len(tokens))
         memory[buffers.finished - memory.ctypes.data :][:8] = 0

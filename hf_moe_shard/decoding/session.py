@@ -11,7 +11,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from ..models.language_model import CausalLM
-from .changes import fingerprint, learns_a_prompt
+from .changes import fingerprint, uncachable_adapter
 from .sampling import Sampler
 from .stock import StockForward
 from .text import TextStream
@@ -46,19 +46,25 @@ class Reply:
 
 
 class Session:
-    """One conversation with a model. It is not for use from several threads, except for `cancel`."""
+    """One conversation with a model, whose cache is kept from one prompt to the next.
+
+    It is not for use from several threads, except for `cancel`.
+
+    Args:
+        model: A causal language model loaded with a `MoeShardConfig`, with or without an adapter.
+        tokenizer: Gives replies their text. `stop_strings` needs it.
+        context_length: The most tokens that a prompt and its reply may hold. By default, the model's limit.
+        compiled: True demands the compiled CPU step and False forbids it. By default it runs wherever it can.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any = None, context_length: int | None = None, compiled: bool | None = None
     ) -> None:
-        """`compiled` demands or forbids the compiled CPU step, which by default runs wherever it can."""
         self.base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
         if not isinstance(self.base, CausalLM):
             raise TypeError(
                 "Session needs a causal language model loaded with config=MoeShardConfig.from_pretrained(...)"
             )
-        if learns_a_prompt(model):
-            raise ValueError("Session cannot apply a learned prompt or prefix; use generate()")
         if self.base.sharding:
             raise ValueError("Session runs on one process; a sharded model has generate()")
         config = self.base.config.get_text_config()
@@ -99,7 +105,17 @@ class Session:
         on_token: Callable[[int | None, str], None] | None = None,
         **sampling: Any,
     ) -> Reply:
-        """`sampling` is `Sampler`'s fields. `on_token(token, text)` streams; held-back text comes last, with None."""
+        """Continue a prompt, computing only the tokens that the cache does not hold.
+
+        Args:
+            prompt_ids: The whole conversation so far.
+            max_new_tokens: The longest reply.
+            stop_token_ids: Tokens that end the reply. By default, the model's end tokens.
+            stop_strings: Texts that end the reply, and are left out of it.
+            on_token: Called with each token and its text. Text that was held back comes last, with a token of None.
+            **sampling: `temperature` (0, the default, is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`
+                and `seed`.
+        """
         prompt, sampler = self._checked(prompt_ids, self.context_length - 1), Sampler(**sampling)
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings)
         if max_new_tokens < 1:
@@ -107,7 +123,7 @@ class Session:
         if strings and (self.tokenizer is None or not all(strings)):
             raise ValueError("stop_strings must not be empty strings, and need Session(model, tokenizer)")
         stops = set(end_tokens(self.base, self.tokenizer) if stop_token_ids is None else map(int, stop_token_ids))
-        stream, tokens, pieces = TextStream(self.tokenizer, prompt, strings), list(prompt), []
+        stream, tokens, pieces = TextStream(self.tokenizer, strings), list(prompt), []
 
         def emit(token: int | None, text: str) -> None:
             pieces.append(text)
@@ -115,8 +131,8 @@ class Session:
                 on_token(token, text)
 
         self._cancelled, started = False, time.perf_counter()
-        reused = self._resume(prompt[:-1])
-        logits = self._read(prompt[reused:], self._forward.batch)
+        reused = self._reuse_cache(prompt, len(prompt) - 1)
+        logits = self._prefill(prompt[reused:])
         prompted, reason = time.perf_counter(), None
         while reason is None:
             if self._cancelled:
@@ -131,7 +147,7 @@ class Session:
             }
             reason = next((name for name, reached in ends.items() if reached), None)
             if reason is None and not self._cancelled:
-                logits = self._advance([token], 1)
+                logits = self._extend_cache([token], 1)
         emit(None, stream.finish())
         seconds = prompted - started, time.perf_counter() - prompted
         return Reply(tokens[len(prompt) :], "".join(pieces), reused, reason, len(prompt), *seconds)
@@ -140,58 +156,60 @@ class Session:
         """The log-probability of each token after the first."""
         tokens = self._checked(token_ids, self.context_length)
         scores: list[float] = []
-        self._resume([])
+        self._reuse_cache(tokens, 0)
         for part in even_batches(tokens[:-1], min(self._forward.batch, max(64, SCORED_LOGITS // self.vocabulary))):
-            logits = self._advance(part, len(part))
+            logits = self._extend_cache(part, len(part))
             targets = torch.tensor(tokens[len(scores) + 1 :][: len(part)], device=logits.device)
             scores += (logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)).tolist()
         return scores
 
-    def _read(self, tokens: list[int], limit: int) -> Tensor:
-        parts = list(even_batches(tokens, limit))
+    def _prefill(self, tokens: list[int]) -> Tensor:
+        parts = list(even_batches(tokens, self._forward.batch))
         for part in parts:
-            logits = self._advance(part, int(part is parts[-1]))
+            logits = self._extend_cache(part, int(part is parts[-1]))
             if self._cancelled:
                 break
         return logits
 
-    def _advance(self, tokens: list[int], wanted: int) -> Tensor:
-        logits = self._forward.advance(tokens, len(self._held), wanted)
-        self._held += tokens
+    def _extend_cache(self, tokens: list[int], wanted: int) -> Tensor:
+        logits = self._forward.advance(tokens, len(self._cached_tokens), wanted)
+        self._cached_tokens += tokens
         return logits
 
-    def _resume(self, tokens: list[int]) -> int:
-        """Keep what the cache shares with `tokens`."""
+    def _reuse_cache(self, prompt: list[int], most: int) -> int:
+        """Keep the cached tokens that start `prompt`, up to `most` of them, and say how many those are."""
         self._refresh()
-        differing = (at for at, (held, new) in enumerate(zip(self._held, tokens, strict=False)) if held != new)
-        del self._held[self._forward.rewind(next(differing, min(len(self._held), len(tokens)))) :]
-        return len(self._held)
+        most = min(most, len(self._cached_tokens))
+        shared = next((at for at in range(most) if self._cached_tokens[at] != prompt[at]), most)
+        del self._cached_tokens[self._forward.rewind(shared, prompt) :]
+        return len(self._cached_tokens)
 
     def _refresh(self) -> None:
         """Start again if the weights or the active adapters are not those that filled the cache."""
+        if method := uncachable_adapter(self.model):
+            raise ValueError(f"Session cannot apply {method} adapters; use generate()")
         self.model.eval()
         if (now := fingerprint(self.base)) == self._fingerprint:
             return
-        self._held: list[int] = []
-        self._forward: Any = self._compiled_forward() or StockForward(self.base, self.context_length)
+        self._cached_tokens: list[int] = []
+        self._forward: Any = self._compiled_forward() or StockForward(self.model, self.context_length)
         self._fingerprint = now
 
     def _compiled_forward(self) -> Any:
         if self._compiled is False or (self._compiled is None and self.device.type != "cpu"):
             return None
+        from .acceptance import unmet_need
         from .compiled import CompiledForward
-        from .description import Unsupported
 
-        try:
+        if (need := unmet_need(self.base, self.context_length)) is None:
             return CompiledForward(self.base, self.context_length)
-        except Unsupported as reason:
-            notice = f"The compiled CPU step cannot run this model, since {reason}"
-            if self._compiled:
-                raise ValueError(notice) from None
-            if notice not in self.notices:
-                self.notices.append(notice)
-                logger.warning(f"{notice}. Its own forward, which is slower, runs instead.")
-            return None
+        notice = f"The compiled CPU step cannot run this model, since it needs {need}"
+        if self._compiled:
+            raise ValueError(notice)
+        if notice not in self.notices:
+            self.notices.append(notice)
+            logger.warning(f"{notice}. The model's own forward, which is slower, runs instead.")
+        return None
 
     def _checked(self, ids: Any, limit: int) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from .changes import invocation_tokens
+
 
 class StockForward:
     name = "transformers"
@@ -15,9 +17,15 @@ class StockForward:
     def __init__(self, model: Any, context_length: int) -> None:
         self.model, self.context_length, self.length = model, context_length, 0
         self.cache: Any = None
+        self.invocation, self.invoked_at = invocation_tokens(model), context_length
 
-    def rewind(self, length: int) -> int:
+    def rewind(self, length: int, prompt: list[int]) -> int:
         """How many positions are kept: none, if the cache has recurrent or windowed layers, which cannot go back."""
+        if self.invocation:
+            # An activated LoRA acts from the prompt's last invocation on, so what is cached beyond it may not hold.
+            starts = [at for at in range(len(prompt)) if prompt[at : at + len(self.invocation)] == self.invocation]
+            before, self.invoked_at = self.invoked_at, max(starts, default=self.context_length)
+            length = length if before == self.invoked_at else min(length, before, self.invoked_at)
         if length < self.length and all(isinstance(layer, GrowingLayer) for layer in self.cache.layers):
             for layer in self.cache.layers:
                 layer.truncate(length)
@@ -31,7 +39,8 @@ class StockForward:
         # If the forward fails, some layers may have advanced, so hold no cache until it succeeds.
         cache, self.cache, self.length = self.cache, None, 0
         ids = torch.tensor([list(tokens)], device=self.model.device)
-        out = self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=max(wanted, 1))
+        alora = {"alora_offsets": [max(0, position + len(tokens) - self.invoked_at)]} if self.invocation else {}
+        out = self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=max(wanted, 1), **alora)
         if cache is None:
             layers = out.cache.layers
             layers[:] = [GrowingLayer(old, self.context_length) if type(old) is DynamicLayer else old for old in layers]

@@ -3,41 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
-_CONTEXT = 4
+from tokenizers.decoders import DecodeStream
 
 
 class TextStream:
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop_strings: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stop_strings: Sequence[str]) -> None:
         self.tokenizer, self.stop_strings = tokenizer, stop_strings
-        # Some tokenizers drop a leading space, so new tokens are decoded behind a few old ones.
-        self.tokens, self.held, self.stopped = list(prompt[-_CONTEXT:]), "", False
-        self.decoded = len(self.tokens)
+        # Some tokenizers drop a text's leading space, so new tokens are decoded behind a letter.
+        self.lead = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
+        self.pending: list[int] = []
+        self.unsent, self.stopped = "", False
 
     def add(self, token: int) -> str:
-        self.tokens.append(token)
-        return self._release(final=False)
-
-    def finish(self) -> str:
-        return "" if self.stopped else self._release(final=True)
-
-    def _release(self, final: bool) -> str:
         if self.tokenizer is None:
             return ""
-        before, now = (self._decode(tokens) for tokens in (self.tokens[: self.decoded], self.tokens))
-        fresh = now[len(before.rstrip("\ufffd") if not now.startswith(before) else before) :]
-        # The last token may hold whole characters and then part of one.
-        text = self.held + (fresh if final else fresh.rstrip("\ufffd"))
+        self.pending.append(token)
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+            # A stream that is kept going raises when a stray byte spoils the byte-fallback character before it.
+            fresh = DecodeStream(self.lead).step(backend, self.pending)
+        else:
+            fresh = None if (rest := self._rest()).endswith("\ufffd") else rest
+        return self._release(fresh, final=False) if fresh else ""
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._release(self._rest() if self.pending else "", final=True)
+
+    def _rest(self) -> str:
+        """The pending tokens' text, even if it ends in half a character."""
+        lead, whole = self.tokenizer.decode([self.lead, self.lead + self.pending], clean_up_tokenization_spaces=False)
+        return whole[len(lead) :]
+
+    def _release(self, fresh: str, final: bool) -> str:
+        text, self.pending = self.unsent + fresh, []
         if ends := [text.index(stop) for stop in self.stop_strings if stop in text]:
             self.stopped = True
             return text[: min(ends)]
-        if fresh.endswith("\ufffd") and not final:
-            return ""
-        self.tokens = self.tokens[-_CONTEXT:]
-        self.decoded = len(self.tokens)
         starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stop_strings)]
         cut = len(text) if final or not starts else starts[0]
-        self.held = text[cut:]
+        self.unsent = text[cut:]
         return text[:cut]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)

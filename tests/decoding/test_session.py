@@ -1,3 +1,6 @@
+from operator import attrgetter
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +16,7 @@ from hf_moe_shard.cli import main
 from hf_moe_shard.decoding.compiled import CompiledForward
 from hf_moe_shard.decoding.sampling import Sampler
 from hf_moe_shard.decoding.text import TextStream
-from tests.families import FAMILIES, VOCABULARY, adapt, load, tiny_tokenizer
+from tests.families import FAMILIES, VOCABULARY, adapt, load, randomize, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
 from tests.packers import quantize_checkpoint
 
@@ -199,7 +202,7 @@ def test_streamed_text_never_splits_a_character(text):
     backend = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    stream = TextStream(tokenizer, tokenizer.encode("😀é"), ["a a b"])
+    stream = TextStream(tokenizer, ["a a b"])
     pieces = [*map(stream.add, tokenizer.encode(text)), stream.finish()]
     assert "".join(pieces) == text
 
@@ -277,5 +280,71 @@ def test_a_learned_prefix_is_applied_or_refused(checkpoint):
     short, long = (model.generate(input_ids=torch.tensor([tokens(9)]), max_new_tokens=n) for n in (8, 40))
     assert torch.equal(short, long[:, : short.shape[1]])
     for kind in (Session, Candidates):
-        with pytest.raises(ValueError, match="learned prompt or prefix"):
+        with pytest.raises(ValueError, match="PREFIX_TUNING"):
             kind(model)
+
+
+def test_an_activated_lora_acts_from_its_last_invocation(checkpoint):
+    model = adapt(
+        load(checkpoint(**SHAPE)), target_parameters=[], task_type="CAUSAL_LM", alora_invocation_tokens=[1, 2]
+    )
+    session, first = Session(model), [*tokens(6), 1, 2, *tokens(3, 1)]
+    # The second prompt moves the invocation, which spoils what is cached from the first one on.
+    for prompt, reused in ((first, 0), ([*first, 1, 2, 9], 6), ([*first, 1, 2, 9, 8], 14), (first[:7], 6)):
+        reply = session.generate(prompt, 1, **FREE)
+        assert (reply.reused, reply.token_ids[0]) == (reused, log_probs(model, prompt)[-1].argmax())
+    expected = model.generate(input_ids=torch.tensor([first]), max_new_tokens=9, eos_token_id=None)[0, -9:]
+    assert session.generate(first, 9, **FREE).token_ids == expected.tolist()
+    assert session.score(first) == pytest.approx(log_probs(model, first)[range(10), first[1:]].tolist(), abs=1e-4)
+    with pytest.raises(ValueError, match="aLoRA"):
+        Candidates(model)
+
+
+def test_candidates_follow_a_change_of_adapter_or_weights(checkpoint):
+    model, ids = adapt(load(checkpoint())), tokens(9)
+    candidates = Candidates(model)
+
+    def assert_next_is_right(length):
+        top = candidates.advance(torch.tensor([ids[length - 1 : length]]), 3)
+        torch.testing.assert_close(top.log_probs[0], log_probs(model, ids[:length])[-1].topk(3).values)
+
+    candidates.advance(torch.tensor([ids[:6]]), 3)
+    with model.disable_adapter():
+        assert_next_is_right(7)
+    assert_next_is_right(8)
+    randomize(model)
+    assert_next_is_right(9)
+
+
+def test_a_stray_byte_does_not_end_the_stream():
+    words = {"▁a": 0, "▁b": 1, "▁": 2, "a": 3} | {f"<0x{byte:02X}>": byte for byte in range(128, 256)}
+    backend = Tokenizer(models.BPE(words, [("▁", "a")], byte_fallback=True))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    without_backend = SimpleNamespace(encode=tokenizer.encode, decode=tokenizer.decode)
+    for stream in (TextStream(tokenizer, []), TextStream(without_backend, [])):
+        pieces = [*map(stream.add, [1, *"é".encode(), 0xE2, 1, 0xE2]), stream.finish()]
+        assert pieces == [" b", "", "é", "", "\ufffd b", "", "\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "value", "need"),
+    [
+        ("mlp.gate", "top_k", 7, "between 1 and 6 experts"),
+        ("mlp.gate", "top_k", 0, "between 1 and 6 experts"),
+        ("self_attn.config", "num_key_value_heads", 3, "key heads that divide"),
+        ("self_attn.config", "num_attention_heads", 8, "the config's shape"),
+        ("self_attn.config", "vocab_size", 999, "the config's shape"),
+        ("input_layernorm", "weight", torch.nn.Parameter(torch.ones(32)), "own norms"),
+        ("self_attn", "k_proj", torch.nn.Identity(), "plain projections"),
+        ("mlp", "experts", torch.nn.Identity(), "SwiGLU experts"),
+    ],
+)
+def test_the_step_refuses_what_it_does_not_list(checkpoint, path, name, value, need):
+    model = load(checkpoint(**SHAPE))
+    for layer in model.model.layers:
+        setattr(attrgetter(path)(layer), name, value)
+    with pytest.raises(ValueError, match=need):
+        Session(model, compiled=True)

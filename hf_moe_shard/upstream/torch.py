@@ -1,0 +1,9 @@
+"""Private names of PyTorch."""
+
+from . import Private
+
+_MODULE = "torch.nn.modules.module"
+FORWARD_HOOKS = Private(_MODULE, "_forward_pre_hooks"), Private(_MODULE, "_forward_hooks")
+GLOBAL_FORWARD_HOOKS = Private(_MODULE, "_global_forward_pre_hooks"), Private(_MODULE, "_global_forward_hooks")
+VERSION = Private("torch.autograd.graph", "_version")
+"""A tensor's count of in-place writes."""
