@@ -113,7 +113,6 @@ SIDES = {
     "fsdp2": (2, ours, 0, SPLIT | {"engine": "fsdp2"}),
     "one-process": (1, ours, 0, {}),
     "lora-zero3": (2, ours, 16, SPLIT | NF4),
-    "lora-zero3-overlap": (2, ours, 16, SPLIT | NF4 | {"overlap_exchange": True}),
     "lora-fsdp2": (2, ours, 16, SPLIT | NF4 | {"engine": "fsdp2"}),
     "lora-one-process": (1, ours, 16, NF4),
 }

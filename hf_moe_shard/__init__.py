@@ -9,39 +9,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapters import ExpertLoraConfig, load_adapter
-    from .decoding import Candidates, Session
-    from .models import MoeShardConfig, load_tokenizer
-    from .training import MoeTrainer, MoeTrainerMixin
+    from .adapters import ExpertLoraConfig as ExpertLoraConfig
+    from .adapters import load_adapter as load_adapter
+    from .auto import MoeShardConfig as MoeShardConfig
+    from .decoding import Candidates as Candidates
+    from .decoding import Session as Session
+    from .models import load_tokenizer as load_tokenizer
+    from .training import MoeTrainer as MoeTrainer
+    from .training import MoeTrainerMixin as MoeTrainerMixin
 
 _HOMES = {
-    "ExpertLoraConfig": "adapters",
-    "load_adapter": "adapters",
-    "MoeShardConfig": "models",
-    "load_tokenizer": "models",
     "Candidates": "decoding",
-    "Session": "decoding",
+    "ExpertLoraConfig": "adapters",
+    "MoeShardConfig": "auto",
     "MoeTrainer": "training",
     "MoeTrainerMixin": "training",
+    "Session": "decoding",
+    "load_adapter": "adapters",
+    "load_tokenizer": "models",
 }
-
-__all__ = [
-    "Candidates",
-    "ExpertLoraConfig",
-    "MoeShardConfig",
-    "MoeTrainer",
-    "MoeTrainerMixin",
-    "Session",
-    "load_adapter",
-    "load_tokenizer",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Our models must never meet PEFT or `generate` without our hooks in place.
-    import_module(".decoding", __name__)
+    # Also for a stock model, which PEFT's hooks refuse when it is given an ExpertLoraConfig.
+    import_module(".auto", __name__)
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
@@ -55,7 +49,3 @@ class _UnlessConfigured(logging.Handler):
 
 logging.getLogger(__name__).setLevel(logging.INFO)
 logging.getLogger(__name__).addHandler(_UnlessConfigured())
-
-if "transformers" in sys.modules:
-    # Lets a plain `import hf_moe_shard` open packed models.
-    import_module(".decoding", __name__)

@@ -87,7 +87,7 @@ def describe(model: PeftModel, adapter: str) -> Contract:
         "base_subfolder": base.base_subfolder,
         "base_revision": base.config.base_revision,
         "gguf_file": os.path.basename(gguf_file) if gguf_file and os.path.exists(base.name_or_path) else gguf_file,
-        "config": base.config.overrides or {},
+        "config": base.config.changes(),
         "pooling": pooling,
         "pools_pad_token": pooling and getattr(base.config, "pools_pad_token", False),
         "labels": pooling and [name for _, name in sorted(base.config.id2label.items())],

@@ -19,7 +19,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..experts import Lora, Stored
 from ..formats import Float, Weight, float_weight
 from ..kernels import backend_for
-from ..models.loading import fill
 from ..models.placement import units_of
 from ..models.structure import stored_matrices
 from . import layers
@@ -129,9 +128,7 @@ def write_merged(adapted: Any, folder: Path) -> None:
     merger = Merger(adapted.base_model)
     model, size = merger.model, 0
     index: dict[str, str] = {}
-    entries, placement = model.pending_weights
     copies = dict(model.all_tied_weights_keys)
-    entries = {copy: entries[source] for copy, source in copies.items() if source in entries} | entries
     model._weight_conversions, units = model.own_conversions() or None, units_of(model)
     for number, name in enumerate(units, 1):
         unit = model.get_submodule(name)
@@ -142,7 +139,7 @@ def write_merged(adapted: Any, folder: Path) -> None:
         }
         if not wanted:
             continue
-        fill(model, {key: entries[key] for key, value in wanted.items() if value.is_meta}, placement, briefly=True)
+        model.load_plan.read(model, [key for key, value in wanted.items() if value.is_meta])
         merger.merge(unit)
         tensors = revert_weight_conversion(model, unit.state_dict(prefix=f"{name}."))
         file = f"model-{number:05}-of-{len(units):05}.safetensors"

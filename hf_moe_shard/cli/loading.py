@@ -10,15 +10,15 @@ from transformers.utils import cached_file
 
 from .. import models
 from ..adapters import SavedAdapter, load_adapter
-from ..models.config import OPTION_NAMES, changes_outputs
+from ..auto import MoeShardConfig
+from ..models.config import OPTION_NAMES
 
 
 def load_config(options: Namespace, adapter: SavedAdapter | None = None) -> Any:
     """With the changes that the adapter was trained under."""
     given = {name: value for name in OPTION_NAMES if (value := getattr(options, name, None)) is not None}
-    config = models.MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
-    changes = ((adapter and adapter.contract) or {}).get("config", {})
-    config.update({key: changes[key] for key in changes.keys() & config.to_dict().keys() if changes_outputs(key)})
+    config = MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
+    config.apply_changes(((adapter and adapter.contract) or {}).get("config", {}))
     return config
 
 

@@ -60,8 +60,7 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     model = load_model(options, config, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
         # Each batch becomes one row with no padding. Unlike --packing, that leaves the steps as they were.
-        text = model.config.get_text_config()
-        args.padding_free = not packing_obstacle(model, text) and attends_by_document(text, args.max_length or math.inf)
+        args.padding_free = not packing_obstacle(model) and attends_by_document(model, args.max_length or math.inf)
     trainer = CountingTrainer(
         model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
     )

@@ -5,13 +5,12 @@ from typing import Any
 
 
 class Mixin:
-    stock_class: type
-    mixin_class: type
+    stock_class: Any
+    mixin_class: Any
 
     @classmethod
     def derived_name(cls, stock: type) -> str:
-        """Transformers and PEFT look classes up by name, so a derived class keeps its parent's."""
-        return stock.__name__
+        return f"MoeShard{stock.__name__}"
 
     @classmethod
     def derived_attributes(cls, stock: type) -> dict[str, Any]:
@@ -22,17 +21,28 @@ class Mixin:
 
 
 @cache
-def derive(mixin: type[Mixin], stock: type) -> Any:
-    attributes = {"__module__": stock.__module__, "stock_class": stock, "mixin_class": mixin}
+def derive(mixin: Any, stock: type) -> Any:
+    attributes = {"__module__": mixin.__module__, "stock_class": stock, "mixin_class": mixin}
     return type(mixin.derived_name(stock), (mixin, stock), attributes | mixin.derived_attributes(stock))
 
 
-def adopt(instance: Any, mixin: type[Mixin]) -> Any:
+def adopt(instance: Any, mixin: Any) -> Any:
     """Give a stock instance the mixin's behaviour, in place."""
     if not isinstance(instance, mixin):
-        object.__setattr__(instance, "__class__", derive(mixin, type(instance)))  # type: ignore[arg-type]
+        object.__setattr__(instance, "__class__", derive(mixin, type(instance)))
     return instance
 
 
-def _blank(mixin: type[Mixin], stock: type) -> Any:
-    return object.__new__(derive(mixin, stock))  # type: ignore[arg-type]
+def _blank(mixin: Any, stock: type) -> Any:
+    return object.__new__(derive(mixin, stock))
+
+
+class Overlay:
+    """Stands in for `target`, which is left as it is, with a few attributes of its own."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __getattr__(self, name: str) -> Any:
+        # Not through `self.target`, which a copy lacks while it is being made.
+        return getattr(object.__getattribute__(self, "target"), name)

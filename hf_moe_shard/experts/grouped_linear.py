@@ -62,8 +62,8 @@ class Operands(NamedTuple):
     b: Tensor | None
 
 
-class Product(NamedTuple):
-    """All else about it. Neither method records autograd history."""
+class GroupedProduct(NamedTuple):
+    """A grouped matmul with its LoRA update, apart from its tensors. Neither method records autograd history."""
 
     format: Format
     shape: Shape
@@ -117,11 +117,11 @@ class Product(NamedTuple):
 
 def product_of(
     x: Tensor, weight: Weight, bias: Tensor | None, adapters: Sequence[Lora], grouping: Grouping = DENSE
-) -> tuple[Product, Operands]:
+) -> tuple[GroupedProduct, Operands]:
     """With the first of `adapters`, whose dropout is drawn here."""
     a, b, scale, dropout = adapters[0] if adapters else (None, None, 0.0, 0.0)
     operands = Operands(x, drop(x, dropout) if dropout else None, weight.data, bias, a, b)
-    return Product(weight.format, weight.shape, scale, grouping), operands
+    return GroupedProduct(weight.format, weight.shape, scale, grouping), operands
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -148,7 +148,7 @@ def grouped_linear(
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: Product, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, product: GroupedProduct, *tensors: Any) -> Tensor:
         operands = Operands(*tensors)
         out, reduced = product.forward(operands)
         needs_x = operands.data.requires_grad or (operands.a is not None and operands.dropped is None)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..formats import Float, Shape
 from ..kernels import Routing, backend_for
+from ..upstream.transformers import APPLY_EXPERT_NORM, APPLY_GATE, DEFAULT_GATE
 from .derived import adopt
 from .grouped_linear import Grouping, Lora, compute_dtype, grouped_linear
 from .rowwise import Combine, RowWeights, SwiGLU
@@ -45,9 +46,8 @@ class Experts(Stored):
     is_transposed: bool
     is_concatenated: bool
     act_fn: Callable[[Tensor], Tensor]
-    _apply_gate: Any
-    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
 
+    is_swiglu: bool
     total_experts: int
     share: Share
     per_expert: list[str]
@@ -59,7 +59,7 @@ class Experts(Stored):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        return hasattr(type(module), "_apply_gate") and hasattr(module, "has_gate")
+        return hasattr(module, "has_gate") and (not module.has_gate or hasattr(module, APPLY_GATE.name))
 
     @classmethod
     def adopt(cls, module: nn.Module) -> "Experts":
@@ -72,6 +72,9 @@ class Experts(Stored):
         experts.total_experts, experts.share = count, Share(range(count), count)
         stacked = (name for name, value in module.named_parameters() if value.dim() > 1 and len(value) == count)
         experts.per_expert = list(stacked)
+        default_gate = experts.has_gate and APPLY_GATE.of(experts).__name__ == DEFAULT_GATE.name
+        silu = type(getattr(experts, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        experts.is_swiglu = default_gate and experts.is_concatenated and silu
         return experts
 
     def keep(self, share: Share) -> None:
@@ -83,11 +86,6 @@ class Experts(Stored):
     @property
     def first_matrix(self) -> str:
         return "gate_up_proj" if self.has_gate else "up_proj"
-
-    @property
-    def is_swiglu(self) -> bool:
-        plain_gate = self.has_gate and self.is_concatenated and self._apply_gate.__name__ == "_default_apply_gate"
-        return plain_gate and type(self.act_fn).__name__ in ("SiLU", "SiLUActivation")
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters = _NO_ADAPTERS
@@ -143,11 +141,11 @@ class Experts(Stored):
             return SwiGLU.apply(
                 hidden, hidden.new_ones(len(hidden), dtype=torch.float32) if row_weights is None else row_weights
             )
-        activated = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
+        activated = APPLY_GATE.of(self)(hidden) if self.has_gate else self.act_fn(hidden)
         return (activated if row_weights is None else activated * row_weights[:, None]).to(hidden.dtype)
 
     def _weigh_and_combine(self, out: Tensor, choices: Tensor, row_weights: Tensor, routing: Routing) -> Tensor:
         if self.has_post_expert_norm:
             experts = choices.reshape(-1)[routing.slots].clamp(0, self.share.slots - 1)
-            out = self._apply_post_expert_norm(out, experts)
+            out = APPLY_EXPERT_NORM.of(self)(out, experts)
         return Combine.apply((out * row_weights[:, None]).to(out.dtype), routing)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Format, PackedFormat, Shape, Weight
+from ..upstream.transformers import IS_INITIALIZED
 from .derived import Mixin
 
 
@@ -37,8 +38,8 @@ class Stored(Mixin, nn.Module):
 
     def store(self, name: str, format: Format, data: Tensor) -> None:
         self.layouts[name] = format, self.layouts[name][1]
-        parameter: Any = nn.Parameter(data, requires_grad=data.is_floating_point())
-        parameter._is_hf_initialized = True
+        parameter = nn.Parameter(data, requires_grad=data.is_floating_point())
+        IS_INITIALIZED.set(parameter, True)
         setattr(self, name, parameter)
 
     def reserve(self, name: str, format: PackedFormat) -> None:

@@ -1,21 +1,62 @@
-"""Transformers' SDPA attention, on our kernel where a CPU runs it."""
+"""Transformers' SDPA attention, on our kernel where a CPU runs it, and a document at a time for a packed batch.
 
+Masks, indexers and `generate` branch on the attention's name, so the model keeps the stock one. Only the attention
+modules, which look their function up by that name, are shown ours.
+"""
+
+import inspect
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask, sdpa_mask
 
+from ..experts.derived import Overlay
 from ..experts.grouped_linear import compute_dtype
 from ..experts.rowwise import draw_seed
 from ..kernels import backend_for
+from ..upstream.transformers import ATTENTION_NAME
+from .structure import layers_of
 
-NAME, EAGER_NAME = "moe_shard_sdpa", "moe_shard_eager"
+_SDPA, _EAGER = "moe_shard_sdpa", "moe_shard_eager"
 _FEW_QUERIES = 8
+
+
+class _AttentionConfig(Overlay):
+    """An attention module's view of the model's config."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name != ATTENTION_NAME.expected:
+            return value
+        is_switch = value == "eager" and self.target.model_type == "switch_transformers"
+        return _EAGER if is_switch else _SDPA if value == "sdpa" else value
+
+
+def adopt_attention(model: nn.Module) -> None:
+    for module in _attention_modules(model):
+        if _source(type(module)).count(ATTENTION_NAME.name) == 1:
+            module.config = _AttentionConfig(module.config)
+
+
+def reads_documents(model: nn.Module) -> bool:
+    """Whether every attention module runs `attend`, which alone understands a `DocumentsMask`."""
+    return {ATTENTION_NAME.of(module.config) for module in _attention_modules(model)} == {_SDPA}
+
+
+def _attention_modules(model: nn.Module) -> list[Any]:
+    modules = (module for layer in layers_of(model).values() for module in layer.modules() if hasattr(module, "config"))
+    return [module for module in modules if "ALL_ATTENTION_FUNCTIONS" in _source(type(module))]
+
+
+@cache
+def _source(kind: type) -> str:
+    return "".join(inspect.getsource(member) for member in vars(kind).values() if inspect.isfunction(member))
 
 
 def attend(
@@ -96,17 +137,14 @@ def _visible_keys(mask: Any, queries: int, keys: int, causal: bool) -> Tensor | 
         return mask.document_keys
     if mask.shape[1:] not in ((1, queries, keys), (1, 1, keys)):
         return None
-    # Every layer is given the same mask.
-    if getattr(mask, "visible_keys", (None,))[0] != (version := 0 if mask.is_inference() else mask._version):
-        seen = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
-        weighs = mask.dtype != torch.bool and (mask.requires_grad or ((mask > -6e4) & (mask != 0)).any())
-        starts = seen.to(torch.uint8).argmax(-1)
-        runs = (seen[..., 1:] > seen[..., :-1]).sum(-1) + seen[..., 0]
-        mask.visible_keys = (
-            version,
-            None if weighs or runs.max() > 1 else torch.stack([starts, starts + seen.sum(-1)], -1).int(),
-        )
-    return mask.visible_keys[1]
+    if mask.dtype != torch.bool and (mask.requires_grad or ((mask > -6e4) & (mask != 0)).any()):
+        return None
+    # In NumPy, since torch widens a whole mask to int64 to sum it.
+    seen = (mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0).numpy()
+    starts = seen.argmax(-1)
+    ends = starts + seen.sum(-1, np.int32)
+    runs = np.count_nonzero(seen[..., 1:] > seen[..., :-1]) + np.count_nonzero(seen[..., 0])
+    return torch.from_numpy(np.stack([starts, ends], -1)).int() if runs == np.count_nonzero(starts < ends) else None
 
 
 class _Attention(torch.autograd.Function):
@@ -123,7 +161,5 @@ class _Attention(torch.autograd.Function):
         return None, None, None, *backend.attention_backward(grad, heads, visible, bias, *ctx.scoring)  # type: ignore[attr-defined]
 
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, sdpa_mask)
-AttentionInterface.register(EAGER_NAME, attend_eagerly)
-AttentionMaskInterface.register(EAGER_NAME, eager_mask)
+AttentionInterface.register(_SDPA, attend)
+AttentionInterface.register(_EAGER, attend_eagerly)

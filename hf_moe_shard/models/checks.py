@@ -9,9 +9,10 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..experts import Embedding, Experts
 from ..formats import Float, PackedFormat
+from ..upstream.transformers import DROP_IGNORED_KEYS
 from .checkpoints import CheckpointError, Entry
 from .config import Options
-from .structure import body_linears, experts_of, stored_matrices
+from .structure import body_linears, experts_of, experts_per_token, stored_matrices
 
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -20,6 +21,9 @@ def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -
     """The matrices to hold packed. Raises if one cannot be."""
     if not experts_of(model):
         raise ValueError("load: this config describes a dense model, with no layer of routed experts")
+    count, per_token = min(layer.total_experts for layer in experts_of(model).values()), experts_per_token(model.config)
+    if not 1 <= per_token <= count:
+        raise ValueError(f"load: the config sends each token to {per_token} experts, and a layer has {count}")
     embedding = model.get_input_embeddings()
     name = next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
     if type(embedding) is nn.Embedding and name in entries and getattr(entries[name].format, "by_rows", False):
@@ -54,7 +58,7 @@ def check_entries(model: Any, entries: Mapping[str, Entry], new_head: bool) -> L
         skipped_pp_keys=set(),
     )
     left_out = set(report.missing_keys)
-    model._adjust_missing_and_unexpected_keys(report)
+    DROP_IGNORED_KEYS.of(model)(report)
     tied = {name for pair in model.all_tied_weights_keys.items() if entries.keys() & set(pair) for name in pair}
     missing, surplus = report.missing_keys - tied, report.unexpected_keys
     if model.config.text_part_only:

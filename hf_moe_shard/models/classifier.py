@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from ..upstream.transformers import FP32_MODULES, TIED_WEIGHTS
 from .documents import starts_of
 from .model import MoeShardModel
 
@@ -26,8 +27,8 @@ class SequenceClassifier(MoeShardModel):
     @classmethod
     def derived_attributes(cls, stock: Any) -> dict[str, Any]:
         # In 16 bits, a head's small updates would be rounded away.
-        wide = [*(stock._keep_in_fp32_modules_strict or ()), r"^score\."]
-        return {"_tied_weights_keys": None, "_keep_in_fp32_modules_strict": wide}
+        wide = [*(FP32_MODULES.of(stock) or ()), r"^score\."]
+        return super().derived_attributes(stock) | {TIED_WEIGHTS.name: None, FP32_MODULES.name: wide}
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -38,7 +39,7 @@ class SequenceClassifier(MoeShardModel):
         self.num_labels = self.config.num_labels
         self.score = nn.Linear(self.lm_head.in_features, self.num_labels, bias=False, dtype=torch.float32)
         del self.lm_head
-        self._init_weights(self.score)
+        nn.init.normal_(self.score.weight, std=getattr(self.config, "initializer_range", 0.02))
 
     def forward(
         self,

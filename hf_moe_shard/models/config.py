@@ -1,28 +1,32 @@
-"""`MoeShardConfig`: a family's own config, plus how to store and place its weights."""
+"""What our configs add to a family's own: how to store and place its weights, and what was changed in it."""
 
-import copy
 import json
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..experts.derived import Mixin, adopt
 from ..formats import NF4, Float, Format
 from . import pooling_mark
-from .checkpoints import gguf
-from .registry import register, text_model_config
+from .checkpoints import gguf, packed
+
+# As a real base, Transformers would make this class a dataclass with an `__init__` of its own.
+_Config: Any = object
 
 HUB_ARGUMENTS = {"revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies"}
-_LEAVES_OUTPUTS_ALONE = re.compile(
-    r"^_|^output_|drop|jitter|loss_coef|implementation|dtype|label|problem_type|use_cache|return_dict|name_or_path"
-    r"|config|auto_map|transformers_|architectures|model_type"
-)
-_NOT_SAVED = ("base_revision", "base_subfolder", "text_part_only", "overrides", "_loads_through_mixin")
+_ORIGIN = ("base_revision", "base_subfolder", "text_part_only", "checkpoint_fields")
+# How a model is loaded and called, and what an adapter restores by other means: its vocabulary and its head.
+_NOT_THE_MODEL = {
+    "architectures", "auto_map", "model_type", "name_or_path", "transformers_version", "transformers_weights", "dtype",
+    "quantization_config", "attn_implementation", "experts_implementation", "use_cache", "return_dict",
+    "output_attentions", "output_hidden_states", "output_router_logits", "gradient_checkpointing", "vocab_size",
+    "id2label", "label2id", "problem_type", "pooling", "pools_pad_token",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,6 @@ class Options:
     expert_parallel_size: int = 1
     whole_layers: Sequence[int] = ()
     engine: str = "auto"
-    overlap_exchange: bool = False
     base_id: str | None = None
     gguf_file: str | None = None
 
@@ -72,58 +75,30 @@ class Options:
         raise ValueError(f"it is stored as {stored}, and quantizing twice loses accuracy: leave the format at 'auto'")
 
 
-OPTION_NAMES = [field.name for field in fields(Options)]
+OPTION_NAMES = [option.name for option in fields(Options)]
 
 
-class MoeShardConfig(Mixin):
-    """Pass one as `config=` to an Auto class. The result is an instance of the family's own config class too."""
+@dataclass
+class LoadRequest(QuantizationConfigMixin):
+    """Passed to Transformers as `quantization_config=`, which makes it hand the load to a `LoadPlan`."""
+
+    quant_method: str = packed.METHOD
+    source: str = ""
+    stored: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's own `quantization_config`."""
+    gguf_paths: Sequence[str] = ()
+    reads_weights: bool = True
+
+
+class ShardConfig(Mixin, _Config):
+    """The side of `MoeShardConfig` that models use. It stands in front of the family's own config class."""
 
     base_revision: str | None = None
     base_subfolder: str | None = None
-    overrides: dict[str, Any] | None = None
-    """The keywords that made this model differ from its checkpoint's config."""
     text_part_only = False
     """The checkpoint is a multimodal one, and its other towers are left out."""
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> Any:
-        """Takes the keywords of `Options`, and those of `AutoConfig.from_pretrained`."""
-        options = Options(**{name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs})
-        head = {"pooling": kwargs.pop("pooling")} if "pooling" in kwargs else {}
-        wants_unused = kwargs.pop("return_unused_kwargs", False)
-        if kwargs.pop("trust_remote_code", False):
-            raise ValueError("hf_moe_shard runs Transformers' own model classes only: leave out trust_remote_code")
-        stock, unused = _stock_config(pretrained_model_name_or_path, options.gguf_file, **kwargs)
-        unknown = sorted(unused.keys() & kwargs.keys() - HUB_ARGUMENTS)
-        if unknown and not wants_unused:
-            raise TypeError(f"Unknown option {', '.join(unknown)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
-        config = cls.from_config(stock, **asdict(options))
-        saved = stock.to_dict()
-        given = (stock.attribute_map.get(key, key) for key in kwargs)
-        overrides = {key: saved[key] for key in given if key in saved and changes_outputs(key)}
-        config.base_revision, config.base_subfolder = kwargs.get("revision"), kwargs.get("subfolder")
-        vars(config).update(head, overrides=overrides)
-        return (config, unused) if wants_unused else config
-
-    @classmethod
-    def from_config(cls, stock: PreTrainedConfig, **options: Any) -> Any:
-        """The same, from a config object, which is left as it is."""
-        config = cls.adopt(text_model_config(copy.deepcopy(stock)), Options(**options))
-        if config.model_type != stock.model_type:
-            config.text_part_only = True
-        return config
-
-    @staticmethod
-    def adopt(stock: PreTrainedConfig, options: Options) -> Any:
-        config = adopt(stock, MoeShardConfig)
-        vars(config).update(asdict(options))
-        register(config)
-        return config
-
-    @classmethod
-    def derived_name(cls, stock: type) -> str:
-        # Under the stock name, an Auto class that we do not serve would quietly build a stock model.
-        return f"MoeShard{stock.__name__}"
+    checkpoint_fields: dict[str, Any]
+    """The model's fields as its checkpoint states them."""
 
     @classmethod
     def derived_attributes(cls, stock: Any) -> dict[str, Any]:
@@ -135,10 +110,42 @@ class MoeShardConfig(Mixin):
         return Options(**{name: getattr(self, name) for name in OPTION_NAMES if hasattr(self, name)})
 
     @property
+    def stored_quantization(self) -> dict[str, Any]:
+        """The checkpoint's `quantization_config`, which a multimodal one may keep in its text config."""
+        found = vars(self).get("quantization_config") or vars(self.get_text_config()).get("quantization_config") or {}
+        return found if isinstance(found, dict) else found.to_dict()
+
+    def text_part(self) -> Any:
+        """A multimodal config's text config, with this one's options. It is changed in place."""
+        text = adopt(self.get_text_config(), self.mixin_class)
+        shared = {name: value for name, value in vars(self).items() if name in (*OPTION_NAMES, *_ORIGIN, "pooling")}
+        if stored := self.stored_quantization:
+            shared["quantization_config"] = stored
+        text.name_or_path, text.dtype = self.name_or_path, text.dtype or self.dtype
+        text.__setstate__(shared | {"text_part_only": True})
+        return text
+
+    def changes(self) -> dict[str, Any]:
+        """The fields that now differ from the checkpoint's, with their values, as JSON holds them."""
+        fields = model_fields(self)
+        return {key: value for key, value in fields.items() if self.checkpoint_fields.get(key) != value}
+
+    def apply_changes(self, changes: dict[str, Any]) -> None:
+        """The inverse of `changes`. They may come from a download, so they cannot choose what code or files load."""
+        text = self.get_text_config()
+        for key, value in changes.items():
+            if isinstance(tower := getattr(self, key, None), PreTrainedConfig):
+                ShardConfig.apply_changes(tower, value)
+            elif _describes_model(key) and not callable(tower):
+                for config in [config for config in (self, text) if hasattr(config, key)] or [text]:
+                    setattr(config, key, value)
+
+    @property
     def transformers_weights(self) -> str | None:
         """`from_pretrained` reads this before any weight, so here a stock class can be kept from ignoring options."""
-        options, ours = self.shard_options, "_loads_through_mixin" in vars(self)
-        if not ours and ("nf4" in (options.expert_format, options.dense_format) or options.expert_parallel_size > 1):
+        options = self.shard_options
+        asks = "nf4" in (options.expert_format, options.dense_format) or options.expert_parallel_size > 1
+        if asks and not isinstance(vars(self).get("quantization_config"), LoadRequest):
             raise ValueError("A family's own class would ignore MoeShardConfig: load with an Auto class")
         return vars(self).get("transformers_weights")
 
@@ -150,40 +157,32 @@ class MoeShardConfig(Mixin):
     def transformers_weights(self) -> None:
         del vars(self)["transformers_weights"]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        register(self)
-
     def to_dict(self) -> dict[str, Any]:
         """Options say how to load, not what was saved, so a saved config is a stock one."""
-        saved = super().to_dict()  # type: ignore[misc]
-        return {key: value for key, value in saved.items() if key not in (*OPTION_NAMES, *_NOT_SAVED)}
+        return {key: value for key, value in super().to_dict().items() if key not in (*OPTION_NAMES, *_ORIGIN)}
 
-    def to_json_file(self: Any, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
+    def to_json_file(self, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
         saved = json.loads(self.to_json_string(use_diff))
+        if self.stored_quantization.get("quant_method") == packed.METHOD:
+            saved["experts_implementation"] = packed.NEEDS_THIS_PACKAGE
         if any(name.endswith("ForSequenceClassification") for name in self.architectures or ()):
             # An Auto class looks up the first, and a family's own class the second.
             saved = pooling_mark.marked(saved, ("model_type", "experts_implementation"), saved)
         Path(json_file_path).write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def changes_outputs(key: str) -> bool:
-    """Whether a config's field is part of what the model computes, and not of how it loads or trains."""
-    return not _LEAVES_OUTPUTS_ALONE.search(key)
+def model_fields(config: Any) -> dict[str, Any]:
+    """What a config says that its model computes. A multimodal config's text fields stand beside its own."""
+    text = config.get_text_config()
+    fields = {key: value for key, value in (config.to_dict() | text.to_dict()).items() if _describes_model(key)}
+    for key in config.sub_configs.keys() & fields.keys():
+        tower = getattr(config, key)
+        fields[key] = None if tower is None or tower is text else model_fields(tower)
+    return json.loads(json.dumps(fields, default=str))
 
 
-def _stock_config(source: str | os.PathLike, gguf_file: str | None, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    if gguf_file is not None:
-        fields = gguf.read_config(gguf.read_header(locate_gguf(source, gguf_file, kwargs))).to_dict()
-    else:
-        try:
-            return AutoConfig.from_pretrained(source, return_unused_kwargs=True, trust_remote_code=False, **kwargs)
-        except ValueError as error:
-            if pooling_mark.MARK not in str(error):
-                raise
-        fields = pooling_mark.unmarked(PreTrainedConfig.get_config_dict(source, **kwargs)[0])
-    kind = CONFIG_MAPPING[fields["model_type"]]
-    return kind.from_dict(fields, return_unused_kwargs=True, name_or_path=os.fspath(source), **kwargs)
+def _describes_model(key: str) -> bool:
+    return not key.startswith("_") and key not in (*_NOT_THE_MODEL, *OPTION_NAMES, *_ORIGIN)
 
 
 def locate_gguf(source: str | os.PathLike, gguf_file: str, kwargs: dict[str, Any]) -> list[str]:

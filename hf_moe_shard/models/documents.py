@@ -6,8 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.generation.continuous_batching import PagedAttentionCache
 
-from .attention import NAME
+from ..upstream.transformers import ATTENTION_NAME
+from .attention import reads_documents
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -15,7 +17,6 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 class DocumentsMask(Tensor):
     """Stands in for a packed batch's mask, which would cost the square of the pack. Only our attention can read it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     document_lengths: list[list[int]]
     document_keys: Tensor
 
@@ -38,18 +39,17 @@ class DocumentsMask(Tensor):
 def starts_of(inputs: dict[str, Any]) -> Tensor | None:
     """`[batch, length]`, True where a visible token's position does not follow that of the visible token before it."""
     positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
-    if (
-        positions is None
-        or positions.dim() != 2
-        or not (mask is None or getattr(mask, "shape", ())[1:] == positions.shape[1:])
-    ):
+    if positions is None or positions.dim() != 2:
+        return None
+    if mask is not None and getattr(mask, "shape", ())[1:] != positions.shape[1:]:
         return None
     starts = F.pad(positions[:, 1:] <= positions[:, :-1], (1, 0))
     return starts if mask is None else starts & (mask != 0) & (F.pad(mask[:, :-1], (1, 0)) != 0)
 
 
-def packing_obstacle(model: nn.Module, config: Any) -> str | None:
+def packing_obstacle(model: Any) -> str | None:
     """What would carry one document into the next, if anything."""
+    config = model.config.get_text_config()
     if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         return f"its {min(kinds)} layers"
     for name, module in model.named_modules():
@@ -58,10 +58,12 @@ def packing_obstacle(model: nn.Module, config: Any) -> str | None:
     return "its position ids" if "mrope_section" in str(getattr(config, "rope_parameters", "")) else None
 
 
-def attends_by_document(config: Any, longest: float) -> bool:
+def attends_by_document(model: Any, longest: float) -> bool:
     """Otherwise one mask covers the pack, which costs its whole square."""
+    config = model.config.get_text_config()
     window = min(getattr(config, name, None) or longest for name in ("sliding_window", "attention_chunk_size"))
-    return config._attn_implementation == NAME and longest <= window
+    causal = getattr(config, "is_causal", True) and getattr(config, "use_bidirectional_attention", None) != "all"
+    return causal and longest <= window and reads_documents(model)
 
 
 def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
@@ -69,12 +71,13 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
     if args:
         kwargs = dict(zip(inspect.signature(backbone.forward).parameters, args, strict=False)) | kwargs
     positions, cache = kwargs.get("position_ids"), kwargs.get("cache", kwargs.get("past_key_values"))
-    if positions is None or positions.shape[-1] < 2:
+    # Continuous batching flattens its requests too, and brings its own mask.
+    if positions is None or positions.shape[-1] < 2 or isinstance(cache, PagedAttentionCache):
         return None
     starts, mask, config = starts_of(kwargs), kwargs.get("attention_mask"), backbone.config.get_text_config()
     if starts is None or not starts.any():
         return None
-    if obstacle := packing_obstacle(backbone, config):
+    if obstacle := packing_obstacle(backbone):
         raise ValueError(
             f"layer: {config.model_type} cannot keep packed documents apart, "
             f"because of {obstacle}: pad the batch instead"
@@ -88,14 +91,14 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
             raise ValueError("layer: a packed batch may have padding only between documents")
         starts = starts | F.pad(edges, (1, 0))
     tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
-    if "flash" in config._attn_implementation and len(tokens) > 1 and kwargs.get("cu_seq_lens_q") is None:
+    if "flash" in ATTENTION_NAME.of(config) and len(tokens) > 1 and kwargs.get("cu_seq_lens_q") is None:
         raise ValueError("layer: flash attention keeps packed documents apart in a batch of one row only: use sdpa")
     starts = starts.expand(len(tokens), -1).clone()
     starts[:, 0] = True
     lengths = [
         torch.diff(row.nonzero()[:, 0], append=torch.tensor([len(row)], device="cpu")).tolist() for row in starts.cpu()
     ]
-    ours = attends_by_document(config, max(map(max, lengths)))
+    ours = attends_by_document(backbone, max(map(max, lengths)))
     return (), kwargs | {
         "use_cache": False,
         "attention_mask": DocumentsMask.of(lengths, starts.device) if ours else None,

@@ -12,7 +12,7 @@ from transformers.core_model_loading import MergeModulelist, WeightConverter
 from transformers.modeling_outputs import Seq2SeqMoEOutput
 
 from ..experts.derived import Mixin, adopt
-from .attention import EAGER_NAME
+from ..upstream.transformers import FP32_MODULES, IS_INITIALIZED, SAVED_CONVERSIONS
 from .language_model import LanguageModel, LazyLogits
 
 STOCK_NAMES = {
@@ -32,7 +32,7 @@ class StackedExperts(nn.Module):
     """A family's separate experts, with the attributes of Transformers' experts interface."""
 
     has_gate = has_post_expert_norm = is_transposed = False
-    is_concatenated, _apply_gate = True, None
+    is_concatenated = True
 
     def __init__(self, separate: nn.ModuleDict, names: dict[str, str]) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class EncoderDecoder(LanguageModel):
     @classmethod
     def derived_attributes(cls, stock: Any) -> dict[str, Any]:
         # Otherwise the routers cast their own weights while running, under an engine's feet.
-        return super().derived_attributes(stock) | {"_keep_in_fp32_modules_strict": ["router.classifier"]}
+        return super().derived_attributes(stock) | {FP32_MODULES.name: ["router.classifier"]}
 
     @property
     def is_switch(self) -> bool:
@@ -97,11 +97,9 @@ class EncoderDecoder(LanguageModel):
         for block in [module for module in self.modules() if type(module).__name__.endswith("SparseMLP")]:
             block.experts = StackedExperts(block.experts, STOCK_NAMES[self.config.model_type])
             adopt(block, _SwitchBlock if self.is_switch else _NllbBlock)
-            block.token_dropout, block._is_hf_initialized = getattr(self.config, "moe_token_dropout", 0.0), True
-        self._weight_conversions = self.own_conversions()
-        if self.is_switch:
-            for stack in (self.encoder, self.decoder):
-                stack.config._attn_implementation = EAGER_NAME
+            block.token_dropout = getattr(self.config, "moe_token_dropout", 0.0)
+            IS_INITIALIZED.set(block, True)
+        SAVED_CONVERSIONS.set(self, self.own_conversions())
 
     def untied_head_scale(self) -> float:
         return self.config.d_model**-0.5 if self.is_switch and self.config.tie_word_embeddings else 1.0

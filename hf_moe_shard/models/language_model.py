@@ -1,20 +1,24 @@
 """A model that predicts tokens: the family's own forward, with our loss."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from ..experts.derived import Overlay
+from ..upstream.torch import ASSERT_ASYNC, IS_REPLICA
+from ..upstream.transformers import CUSTOM_LOSS
 from .documents import starts_of
-from .loss import Head, Objective, Tap, fit_transform
+from .loss import Objective, Tap
 from .model import MoeShardModel
+
+_PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
 class LazyLogits:
@@ -70,7 +74,7 @@ class LanguageModel(MoeShardModel):
         # Trainer and generate read the family's own signature to learn what it takes.
         @wraps(stock.forward)
         def forward(self: LanguageModel, *args: Any, **kwargs: Any) -> Any:
-            return self._forward(**dict(zip(positions, args, strict=False)), **kwargs)
+            return self.run(**dict(zip(positions, args, strict=False)), **kwargs)
 
         return super().derived_attributes(stock) | {"forward": forward}
 
@@ -86,7 +90,7 @@ class LanguageModel(MoeShardModel):
         """The routers' weighted losses. May correct `outputs`."""
         raise NotImplementedError
 
-    def _forward(
+    def run(
         self,
         labels: Any = None,
         shift_labels: Tensor | None = None,
@@ -94,16 +98,13 @@ class LanguageModel(MoeShardModel):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         skip_logits: bool | None = None,
-        compiled_step: Callable | None = None,
         **inputs: Any,
     ) -> Any:
-        if compiled_step is not None:
-            logits = compiled_step(inputs["input_ids"], inputs["position_ids"])
-            return self.output_class(logits=logits, cache=inputs.get("cache"))
-        stock_forward = self.stock_class.forward  # type: ignore[attr-defined]
+        """The forward. With `skip_logits=True` there are no logits; by default, training makes them only if read."""
+        stock_forward = self.stock_class.forward
         if labels is None and shift_labels is None:
             return stock_forward(self, **inputs)
-        if hasattr(self, "_loss_function"):
+        if CUSTOM_LOSS.of(self, None):
             given = {"shift_labels": shift_labels, "num_items_in_batch": num_items_in_batch}
             return stock_forward(self, labels=labels, **{k: v for k, v in given.items() if v is not None}, **inputs)
         if not 0 <= label_smoothing <= 1:
@@ -112,19 +113,25 @@ class LanguageModel(MoeShardModel):
         return_dict = inputs.pop("return_dict", None)
         as_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         targets = self.targets_for(labels, ignore_index, inputs) if shift_labels is None else shift_labels
-        targets, head, tap = self._checked_targets(targets, ignore_index), self.get_output_embeddings(), Tap()
+        targets, tapped = self._checked_targets(targets, ignore_index), Overlay(self)
+        tapped.lm_head = tap = Tap(self.get_output_embeddings())
         skip = (self.training if skip_logits is None else skip_logits) and not as_tuple
-        with _task(head, tap if skip and getattr(head, "can_chunk", False) else None):
-            outputs = stock_forward(self, return_dict=True, **inputs)
+        chunks = skip and getattr(tap, "can_chunk", False)
+        outputs = stock_forward(tapped if chunks else self, return_dict=True, **inputs)
 
         result = {name: outputs.get(name) for name in self.output_class.__match_args__}
         if tap.hidden is None:
             logits = outputs.logits.float().flatten(0, -2)
             flat = targets.flatten().to(logits.device)
             loss_sum = F.cross_entropy(logits, flat, reduction="sum", label_smoothing=label_smoothing)
+        elif targets.numel() != tap.hidden[..., 0].numel():
+            raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(tap.hidden.shape[:-1])} positions")
         else:
-            loss_sum, later = self._chunked(head, tap, outputs.logits, targets, label_smoothing)
-            result |= {"logits": None, "make_logits": later}
+            # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
+            keeps_logits = not (skip_logits or self.sharding or IS_REPLICA.of(self, False))
+            objective = Objective(targets, outputs.logits, label_smoothing, keeps_logits)
+            loss_sum = tap.target(tap.hidden, objective=objective)
+            result |= {"logits": None, "make_logits": objective.make_logits}
 
         count = (targets >= 0).sum().to(loss_sum.device)
         total = count if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).to(count.device)
@@ -137,25 +144,13 @@ class LanguageModel(MoeShardModel):
             return self.output_class(**result).to_tuple()
         return self.output_class(**result | {"loss_sum": loss_sum, "num_tokens": count})
 
-    def _chunked(
-        self, head: nn.Module, tap: Tap, probed: Tensor, targets: Tensor, smoothing: float
-    ) -> tuple[Tensor, Callable[[], Tensor] | None]:
-        hidden: Any = tap.hidden
-        if targets.numel() != hidden[..., 0].numel():
-            raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(hidden.shape[:-1])} positions")
-        with _task(head, Objective(targets, probed, smoothing)):
-            loss_sum = head(hidden)
-        # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
-        alone = not (self.sharding or getattr(self, "_is_replica", False))
-        return loss_sum, (lambda: fit_transform(probed)(tap.run_head())) if alone else None
-
     def _checked_targets(self, targets: Tensor, ignore_index: int) -> Tensor:
         ignored = targets == ignore_index
         vocabulary = self.config.get_text_config().vocab_size
         valid = (ignored | (targets >= 0) & (targets < vocabulary)).all()
         message = f"head: labels must be {ignore_index} or token ids below {vocabulary}"
         if torch.compiler.is_compiling() or not targets.is_cpu:
-            torch._assert_async(valid, message)
+            ASSERT_ASYNC.of(torch)(valid, message)
         elif not valid:
             raise ValueError(message)
         return targets.long().masked_fill(ignored, -100)
@@ -163,24 +158,11 @@ class LanguageModel(MoeShardModel):
 
 class CausalLM(LanguageModel):
     output_class = CausalLMOutput
-    step_for: Callable[..., Callable | None] = staticmethod(lambda *_: None)
-    """`decoding` fills this in."""
-
-    def _sample(self, input_ids: Tensor, **inputs: Any) -> Any:
-        step = self.step_for(self, input_ids, inputs)
-        return super()._sample(input_ids, **inputs | ({"compiled_step": step} if step else {}))
 
     def targets_for(self, labels: Tensor, ignore_index: int, inputs: dict[str, Any]) -> Tensor:
         if not labels.numel():
             # Stock layers cannot run on nothing, and this rank must still join every collective.
-            for name in (
-                "attention_mask",
-                "position_ids",
-                "inputs_embeds",
-                "seq_idx",
-                "cu_seq_lens_q",
-                "cu_seq_lens_k",
-            ):
+            for name in _PER_TOKEN_INPUTS:
                 inputs.pop(name, None)
             inputs["input_ids"] = labels.new_zeros((1, 1), dtype=torch.long)
             return torch.full_like(inputs["input_ids"], ignore_index)
@@ -192,15 +174,3 @@ class CausalLM(LanguageModel):
         usual = getattr(self.config.get_text_config(), "router_aux_loss_coef", 0)
         loss = outputs["aux_loss"]
         return vars(self).get("router_aux_loss_coef", usual) * loss if isinstance(loss, Tensor) else None
-
-
-@contextmanager
-def _task(head: nn.Module, task: Tap | Objective | None) -> Iterator[None]:
-    inner = [module for module in head.modules() if isinstance(module, Head)]
-    for module in inner:
-        module.task = task
-    try:
-        yield
-    finally:
-        for module in inner:
-            module.task = None

@@ -1,6 +1,5 @@
 """Putting our kernels under a stock model's routers, norms, dropout and dense layers."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from ..experts.derived import Mixin, adopt
 from ..experts.linear import linear
 from ..experts.rowwise import FrozenRMSNorm, drop
 from ..formats import float_weight
+from .attention import adopt_attention
 from .loss import Head
 from .structure import routers_of
 
@@ -35,6 +35,7 @@ def adopt_layers(model: Any) -> None:
                 plain_norms[kind] = _is_plain_norm(module)
             if plain_norms[kind]:
                 adopt(module, RMSNorm)
+    adopt_attention(model)
     for router in routers_of(model).values():
         if not isinstance(router, Linear):
             adopt(router, Router)
@@ -93,14 +94,11 @@ class RMSNorm(Mixin, nn.Module):
 def _is_plain_norm(module: Any) -> bool:
     """Classes of this name also gate, group, or add one to the weight, so try it."""
     shapes = {name: value.shape for name, value in module.state_dict().items()}
-    if (
-        list(shapes) != ["weight"]
-        or len(shapes["weight"]) != 1
-        or len(inspect.signature(module.forward).parameters) != 1
-    ):
+    takes_x_alone = len(inspect.signature(module.forward).parameters) == 1
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not takes_x_alone:
         return False
-    trial, steps = copy.copy(module), torch.arange(shapes["weight"][0], dtype=torch.float32, device="cpu")
-    trial._parameters = {"weight": steps.cos()}
+    steps = torch.arange(shapes["weight"][0], dtype=torch.float32, device="cpu")
     x = torch.stack([steps.sin() * steps, (steps.sin() + 1) * 1e-3])[None]
     expected = F.rms_norm(x, steps.shape, steps.cos(), module.variance_epsilon)
-    return torch.allclose(trial.forward(x), expected, rtol=1e-4, atol=1e-6)
+    found = torch.func.functional_call(module, {"weight": steps.cos()}, x)
+    return torch.allclose(found, expected, rtol=1e-4, atol=1e-6)

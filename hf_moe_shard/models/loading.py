@@ -16,6 +16,7 @@ from ..kernels import backend_for
 from ..parallel import is_first_rank
 from ..parallel.resting import Slice
 from ..parallel.tensors import expert_parameters
+from ..upstream.transformers import IS_INITIALIZED
 from .checkpoints import Entry
 from .structure import stored_matrices
 
@@ -99,8 +100,21 @@ def fill(
             value = value.flatten(1).view(empty.shape) if entry.format else value.contiguous()
         if isinstance(empty, nn.Parameter):
             value = nn.Parameter(value, requires_grad=empty.requires_grad)
-        vars(value).update({"_is_hf_initialized": True} | ({"resting_slice": own} if own else {}))
+        IS_INITIALIZED.set(value, True)
+        if own:
+            value.resting_slice = own
         setattr(module, attribute, value)
+
+
+def pack_in_place(model: Any, formats: Mapping[str, PackedFormat]) -> None:
+    """For a model whose float weights came from no checkpoint."""
+    for name, module, attribute in stored_matrices(model):
+        if name in formats:
+            values = Entry.of(getattr(module, attribute).detach())
+            device = getattr(module, attribute).device
+            module.reserve(attribute, formats[name])
+            rows = range(len(getattr(module, attribute)))
+            module.store(attribute, formats[name], read_matrix(values, module, attribute, device, rows))
 
 
 def report_packing(model: Any) -> None:

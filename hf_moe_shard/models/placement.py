@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
+from accelerate import state
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -83,8 +83,8 @@ def check_training(model: Any) -> None:
         )
     if in_zero3(first) or isinstance(first, DTensor):
         raise RuntimeError(f"ZeRO-3 or FSDP has sharded this model without knowing its layers. {_USE_OUR_TRAINER}")
-    if "num_processes" in PartialState._shared_state:
-        check_ranks_joined(PartialState._shared_state["num_processes"])
+    if state.is_initialized():
+        check_ranks_joined(state.PartialState().num_processes)
 
 
 def check_ranks_joined(trainer_ranks: int) -> None:

@@ -1,6 +1,7 @@
 """Finding a model's parts by what they are, since families name them differently."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -13,6 +14,11 @@ def experts_of(model: nn.Module) -> dict[str, Experts]:
     return {stock_name(name): module for name, module in model.named_modules() if isinstance(module, Experts)}
 
 
+def experts_per_token(config: Any) -> int:
+    names, text = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"), config.get_text_config()
+    return next((value for name in names if isinstance(value := getattr(text, name, None), int)), 1)
+
+
 def stock_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
@@ -23,7 +29,7 @@ def routers_of(model: nn.Module) -> dict[str, nn.Module]:
     for name, experts in experts_of(model).items():
         block = name.rpartition(".")[0]
         for path, module in model.get_submodule(block).named_modules():
-            weight = module._parameters.get("weight")
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
             if weight is None or "shared" in path or "lora_" in path:
                 continue
             named = any(word in path.partition(".")[0] for word in ("gate", "router"))

@@ -7,3 +7,5 @@ FORWARD_HOOKS = Private(_MODULE, "_forward_pre_hooks"), Private(_MODULE, "_forwa
 GLOBAL_FORWARD_HOOKS = Private(_MODULE, "_global_forward_pre_hooks"), Private(_MODULE, "_global_forward_hooks")
 VERSION = Private("torch.autograd.graph", "_version")
 """A tensor's count of in-place writes."""
+IS_REPLICA = Private(_MODULE, "_is_replica")
+ASSERT_ASYNC = Private("torch.overrides", "_assert_async")

@@ -53,10 +53,12 @@ def test_the_load_peaks_at_the_packed_model_plus_one_layer(checkpoint):
 def test_a_packed_model_saves_and_reloads(checkpoint, tmp_path, family):
     model = load(checkpoint(family), **ALL_NF4)
     model.save_pretrained(tmp_path, max_shard_size="100KB")
-    for again in (load(tmp_path), load(tmp_path, **ALL_NF4), AutoModelForCausalLM.from_pretrained(tmp_path)):
+    for again in (load(tmp_path), load(tmp_path, **ALL_NF4)):
         torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
         assert torch.equal(logits_of(again), logits_of(model))
         assert again.base_id == family
+    with pytest.raises(ValueError, match="MoeShardConfig"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
     unpacked = load(tmp_path, expert_format="float", dense_format="float")
     torch.testing.assert_close(logits_of(unpacked), logits_of(model))
     with pytest.raises(ValueError, match="quantizing twice"):
@@ -74,8 +76,8 @@ before = AutoModelForCausalLM.from_pretrained("float")
 try:
     AutoModelForCausalLM.from_pretrained("packed")
     sys.exit("it loaded")
-except RuntimeError:
-    pass
+except ValueError as error:
+    assert "hf_moe_shard.MoeShardConfig" in str(error)
 from hf_moe_shard import MoeShardConfig
 MoeShardConfig.from_pretrained("float")
 after = AutoModelForCausalLM.from_pretrained(sys.argv[1])
@@ -175,6 +177,10 @@ def test_truncated_pickled_and_newer_files_are_refused(checkpoint, tmp_path):
         ({"expert_format": "nf4", "nf4_block_size": 128}, "gate_up_proj .* 128 does not divide its width 64"),
         ({"expert_parallel_size": 2}, "does not divide the world size 1"),
         ({"mlp_only_layers": [0, 1]}, "dense model"),
+        ({"num_experts_per_tok": 7}, "each token to 7 experts, and a layer has 6"),
+        ({"num_experts_per_tok": 0}, "each token to 0 experts"),
+        ({"hidden_size": 1 << 31}, "hidden_size is 2,147,483,648, and the limit"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1,000,000,000, and the limit"),
     ],
 )
 def test_bad_options(checkpoint, options, message):

@@ -2,10 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_moe_shard import ExpertLoraConfig
 from hf_moe_shard.kernels import LogitTransform
 from hf_moe_shard.models import loss
+from tests import sweep
 from tests.families import VOCABULARY, adapt, batch, load, load_stock
 
 
@@ -84,7 +86,7 @@ def test_a_label_outside_the_vocabulary(checkpoint, label):
 
 
 def test_the_familys_transform_is_recognised_or_refused():
-    probe = torch.tensor([[loss._PROBE]])
+    probe = torch.tensor([[loss._PROBE * 2]])
     assert loss.fit_transform(torch.tanh(probe * 0.5 / 30) * 30) == pytest.approx(LogitTransform(0.5, 30))
     with pytest.raises(NotImplementedError, match=r"^head: .*skip_logits=False"):
         loss.fit_transform(probe.clamp(-5, 5))
@@ -115,3 +117,39 @@ def test_skipped_logits_are_where_stock_has_them_and_as_they_were_then(checkpoin
     for logits in (outputs[0][1], outputs[1].get("logits"), outputs[2].to_tuple()[-1]):
         torch.testing.assert_close(logits, stock[1])
         assert not logits.requires_grad
+
+
+@pytest.mark.parametrize("lora", [None, {"target_modules": ["lm_head"]}], ids=["whole", "lora"])
+def test_logits_read_after_the_optimizers_step_are_those_of_the_forward(checkpoint, lora):
+    model = adapt(load(checkpoint()), **lora) if lora else load(checkpoint())
+    before, output = model.eval()(**batch()).logits.detach(), model.train()(**batch())
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), 0.5).step()
+    torch.testing.assert_close(output.logits, before)
+    assert (model.eval()(**batch()).logits - before).abs().max() > 0.01
+
+
+def test_a_call_made_while_another_is_under_way_gets_its_own_loss(checkpoint):
+    """As a second thread's would."""
+    model, stock, found = load(checkpoint()).train(), load_stock(checkpoint()), []
+
+    def interrupt(*_):
+        handle.remove()
+        found.append(model(**batch(seed=1)).loss)
+
+    handle = model.model.norm.register_forward_hook(interrupt)
+    found.append(model(**batch()).loss)
+    torch.testing.assert_close(found, [stock(**batch(seed=seed)).loss for seed in (1, 0)])
+
+
+def test_a_family_that_cuts_its_padded_vocabulary(tmp_path):
+    config = sweep.shrink(AutoConfig.for_model("inkling_text"))
+    config.vocab_size, config.unpadded_vocab_size = VOCABULARY + 29, VOCABULARY
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    models = load(tmp_path).train(), load_stock(tmp_path).train()
+    ours, stock = (model(**batch(), use_cache=False) for model in models)
+    assert stock.logits.shape[-1] == VOCABULARY
+    torch.testing.assert_close((ours.loss, ours.logits), (stock.loss, stock.logits))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.loss, m.lm_head.weight) for out, m in zip((ours, stock), models, strict=True))
+    )

@@ -14,6 +14,8 @@ from .entries import CheckpointError, Entry
 
 METHOD = "moe_shard"
 VERSION = 1
+NEEDS_THIS_PACKAGE = "packed; pass config=hf_moe_shard.MoeShardConfig.from_pretrained(...)"
+"""Saved as the config's `experts_implementation`, which stock Transformers refuses and quotes."""
 
 
 def describe(model: nn.Module, base_id: str, revision: str | None, subfolder: str | None) -> dict[str, Any] | None:
