@@ -40,9 +40,11 @@ def _blank(mixin: Any, stock: type) -> Any:
 class Overlay:
     """Stands in for `target`, which is left as it is, with a few attributes of its own."""
 
+    target: Any = None
+    """What a copy has while it is being made."""
+
     def __init__(self, target: Any) -> None:
         self.target = target
 
     def __getattr__(self, name: str) -> Any:
-        # Not through `self.target`, which a copy lacks while it is being made.
-        return getattr(object.__getattribute__(self, "target"), name)
+        return getattr(self.target, name)

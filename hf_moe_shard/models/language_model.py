@@ -18,6 +18,8 @@ from .documents import starts_of
 from .loss import Objective, Tap
 from .model import MoeShardModel
 
+# Checked here, since torch.compile cannot trace the check.
+_CUSTOM_LOSS, _IS_REPLICA = CUSTOM_LOSS.name, IS_REPLICA.name
 _PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
@@ -100,11 +102,11 @@ class LanguageModel(MoeShardModel):
         skip_logits: bool | None = None,
         **inputs: Any,
     ) -> Any:
-        """The forward. With `skip_logits=True` there are no logits; by default, training makes them only if read."""
+        """The forward. With `skip_logits`, the default in training, logits are computed only if they are read."""
         stock_forward = self.stock_class.forward
         if labels is None and shift_labels is None:
             return stock_forward(self, **inputs)
-        if CUSTOM_LOSS.of(self, None):
+        if hasattr(self, _CUSTOM_LOSS):
             given = {"shift_labels": shift_labels, "num_items_in_batch": num_items_in_batch}
             return stock_forward(self, labels=labels, **{k: v for k, v in given.items() if v is not None}, **inputs)
         if not 0 <= label_smoothing <= 1:
@@ -128,7 +130,7 @@ class LanguageModel(MoeShardModel):
             raise ValueError(f"head: labels are {tuple(targets.shape)}, for {tuple(tap.hidden.shape[:-1])} positions")
         else:
             # DataParallel can gather tensors only, and a sharded head cannot run on one rank's demand.
-            keeps_logits = not (skip_logits or self.sharding or IS_REPLICA.of(self, False))
+            keeps_logits = not (self.sharding or getattr(self, _IS_REPLICA, False))
             objective = Objective(targets, outputs.logits, label_smoothing, keeps_logits)
             loss_sum = tap.target(tap.hidden, objective=objective)
             result |= {"logits": None, "make_logits": objective.make_logits}
