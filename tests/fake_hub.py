@@ -15,6 +15,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.commits, self.refuses_commits = {}, {}, [], False
+        self.download_error = None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -35,6 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, parts = self.server, self.path.split("?")[0].strip("/").split("/")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if parts[2:3] == ["resolve"]:
+            if hub.download_error:
+                return self.answer({}, hub.download_error)
             data = hub.repos.get("/".join(parts[:2]), {}).get("/".join(parts[4:]))
             if data is None:
                 return self.answer({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=COMMIT)

@@ -90,6 +90,14 @@ def train(run, kind=MoeTrainer):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
+def first_routing(run):
+    """`[layers, E]` choices in the first step of a sequential run, from the routers' own logits."""
+    inputs, model = pad(examples()[:EXAMPLES_PER_STEP]), run.model()
+    logits = torch.stack(model(**inputs, output_router_logits=True).router_logits)
+    choices = logits[:, inputs["attention_mask"].flatten() == 1].topk(model.config.num_experts_per_tok).indices
+    return torch.nn.functional.one_hot(choices, logits.shape[-1]).sum((1, 2)).double()
+
+
 def read_weights(folder):
     from safetensors.torch import load_file
 

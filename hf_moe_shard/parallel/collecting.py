@@ -3,11 +3,9 @@
 import atexit
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from .ranks import is_first_rank
 
 IN_MEMORY_BYTES = 2 << 30
 ARRIVAL_TIMEOUT = timedelta(minutes=5)
+_control_groups: dict[Any, Any] = {}
 
 
 class Collection:
@@ -58,17 +57,27 @@ class Collection:
         return mapped.view(value.shape).copy_(value)
 
 
-@cache
 def control_group(world: Any) -> Any:
-    """Gloo, unlike NCCL, can say which rank did not come."""
-    # Its threads need the interpreter to free their last tensors, and abort the process if that has begun to shut down.
-    atexit.register(time.sleep, 0.25)
-    return dist.new_group(backend="gloo")
+    """A gloo group of all ranks. Gloo, unlike NCCL, can say which rank did not come."""
+    if world not in _control_groups:
+        _control_groups[world] = dist.new_group(backend="gloo")
+    return _control_groups[world]
+
+
+@atexit.register
+def _join_control_threads() -> None:
+    """They abort the process if they free a tensor while Python shuts down, and end only when their group is freed."""
+    if dist.group.WORLD in _control_groups:
+        dist.destroy_process_group(_control_groups[dist.group.WORLD])
+    _control_groups.clear()
 
 
 @contextmanager
 def together(what: str) -> Iterator[None]:
     """A block that every rank must enter, and that fails on all of them if it fails on one."""
+    if not dist.is_initialized():
+        yield
+        return
     group = control_group(dist.group.WORLD)
     try:
         dist.monitored_barrier(group, ARRIVAL_TIMEOUT)
@@ -80,8 +89,7 @@ def together(what: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         failure = error
     reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, failure and f"rank {dist.get_rank()}: {failure}", group)
-    if failure:
-        raise failure
-    if any(reports):
-        raise RuntimeError(f"{what} failed on {next(filter(None, reports))}")
+    kind = OSError if isinstance(failure, OSError) else ValueError
+    dist.all_gather_object(reports, failure and kind(f"{what} failed on rank {dist.get_rank()}: {failure}"), group)
+    if error_to_raise := failure or next(filter(None, reports), None):
+        raise error_to_raise

@@ -14,16 +14,17 @@ from .tensors import expert_parameters, resident, under_adapters
 
 def shard(base: Any, sharding: Sharding) -> None:
     ranks = sharding.ranks
-    world = DeviceMesh.from_group(dist.group.WORLD, ranks.device.type)  # type: ignore[arg-type]
-    replicas = DeviceMesh.from_group(ranks.replica_group, ranks.device.type)
+    groups: list[Any] = [dist.group.WORLD, ranks.replica_group]
+    world, replicas = (DeviceMesh.from_group(group, ranks.device.type) for group in groups)
     owned = {id(base.get_parameter(name)) for name in expert_parameters(base)}
     uses = [id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False)]
     tied = {key for key in uses if uses.count(key) > 1} if len(set(uses)) < len(uses) else set()
 
-    def wrap(module: nn.Module, mesh: DeviceMesh, **options: Any) -> None:
+    def wrap(module: nn.Module, mesh: DeviceMesh, **options: Any) -> Any:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
         # Gloo has no averaging reduction.
         sharded.set_force_sum_reduction_for_comms(True)
+        return sharded
 
     for unit in sharding.hand_over(base, "fsdp2"):
         for parameter in unit.parameters():
@@ -32,7 +33,10 @@ def shard(base: Any, sharding: Sharding) -> None:
                 group = ranks.replica_group if id(parameter) in owned else dist.group.WORLD
                 dist.broadcast(parameter.data, group=group, group_src=0)
         for experts in _outermost_holders(unit, owned):
-            wrap(experts, replicas, ignored_params={p for p in experts.parameters() if id(p) not in owned})
+            wrapped = wrap(experts, replicas, ignored_params={p for p in experts.parameters() if id(p) not in owned})
+            # An expert's gradient sums the tokens of its whole group, and FSDP2 averages over its replicas only.
+            # (FSDP2's own divide factor is applied twice on a mesh of one rank.)
+            wrapped.set_all_reduce_hook(lambda gradients: gradients.div_(ranks.expert_size))
         # A tied embedding and head must share a wrapper, which is the whole model's.
         if not any(id(parameter) in tied for parameter in unit.parameters()):
             wrap(unit, world)
@@ -46,13 +50,8 @@ def _outermost_holders(module: nn.Module, owned: set[int]) -> list[nn.Module]:
     return [found for child in module.children() for found in _outermost_holders(child, owned)]
 
 
-def finish_gradients(model: nn.Module, limit: float, device: torch.device) -> Tensor:
-    """Call once a step. Clips by the norm over all ranks' experts, which the ranks of one mesh do not see."""
-    # An expert's gradient sums the tokens of its whole group, and FSDP2 has averaged over its replicas only.
-    # (FSDP2's own divide factor is applied twice on a mesh of one rank.)
-    for name, exchange in expert_parameters(model).items():
-        if (grad := model.get_parameter(name).grad) is not None:
-            resident(grad).div_(exchange.ranks.expert_size)
+def clip_gradients(model: nn.Module, limit: float, device: torch.device) -> Tensor:
+    """Clip by the norm over all ranks' experts, which the ranks of one mesh do not see, and return that norm."""
     shards = [resident(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
     norms = [torch.linalg.vector_norm(shard, dtype=torch.float32) for shard in shards]
     total = torch.stack([*norms, torch.zeros((), device=device)]).square().sum()

@@ -1,6 +1,8 @@
 """Which ranks share a model, and which experts each owns."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +19,15 @@ def launched_ranks() -> int:
 
 def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
+
+
+@contextmanager
+def stage(description: str) -> Iterator[None]:
+    """Say where a collective failed. The usual cause is another rank's death, which its own output explains."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(f"{description} failed on rank {dist.get_rank()}: {error}") from error
 
 
 def owned_experts(experts: int, ranks: int, rank: int) -> range:
@@ -47,18 +58,13 @@ class Ranks:
         raise TypeError("A sharded model cannot be copied: load it again")
 
 
-def check_size(expert_parallel_size: int) -> None:
-    world = launched_ranks()
-    if world % expert_parallel_size:
+def join(expert_parallel_size: int) -> Ranks:
+    """Arrange the ranks as a grid, starting the process group if nothing has. Collective."""
+    if (world := launched_ranks()) % expert_parallel_size:
         raise ValueError(
             f"load: expert_parallel_size={expert_parallel_size} does not divide the world size {world}. Start the "
             f"script with torchrun or accelerate launch, on a multiple of {expert_parallel_size} processes."
         )
-
-
-def join(expert_parallel_size: int) -> Ranks:
-    """Collective. Starts the process group if nothing has."""
-    check_size(expert_parallel_size)
     if not dist.is_initialized():
         on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true"
         dist.init_process_group("nccl" if on_gpu else "gloo")

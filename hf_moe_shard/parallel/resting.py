@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .exchange import stage
+from .ranks import stage
 
 
 class Slice(NamedTuple):
@@ -42,12 +42,6 @@ def slice_of(parameter: Tensor) -> Slice | None:
     return getattr(parameter, "resting_slice", None)
 
 
-def rest(parameter: Any, group: Any) -> None:
-    if group.size() > 1 and slice_of(parameter) is None:
-        parameter.resting_slice = Slice(tuple(parameter.shape), group)
-        parameter.data = parameter.resting_slice.cut(parameter.data)
-
-
 def assemble(parts: list[tuple[Tensor, Slice]], name: str) -> list[Tensor]:
     """Whole tensors from their slices, in one collective. All share a group."""
     group, own = parts[0][1].group, [part.detach().view(torch.uint8) for part, _ in parts]
@@ -56,13 +50,8 @@ def assemble(parts: list[tuple[Tensor, Slice]], name: str) -> list[Tensor]:
     with stage(f"gather: {name}"):
         dist.all_gather_into_tensor(everyone.view(-1), mine, group=group)
     columns = everyone.split([len(part) for part in own], dim=1)
-    return [
-        column.clone(memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(part.dtype)[: math.prod(s.shape)]
-        .view(s.shape)
-        for column, (part, s) in zip(columns, parts, strict=True)
-    ]
+    flat = (column.clone(memory_format=torch.contiguous_format).view(-1) for column in columns)
+    return [x.view(part.dtype)[: math.prod(s.shape)].view(s.shape) for x, (part, s) in zip(flat, parts, strict=True)]
 
 
 def gather(parameters: Iterable[Any], name: str) -> None:
@@ -88,19 +77,3 @@ def gathered(parameters: list[nn.Parameter], name: str) -> Iterator[None]:
         yield
     finally:
         release(parameters)
-
-
-def wake(parameters: list[Any], name: str) -> None:
-    """Make parameters whole for good, for an engine to shard in its own way."""
-    gather(parameters, name)
-    for parameter in parameters:
-        vars(parameter).pop("resting_data", None)
-        vars(parameter).pop("resting_slice", None)
-
-
-def gather_while_running(module: nn.Module, name: str) -> list[Any]:
-    """Returns the hooks' handles."""
-    return [
-        module.register_forward_pre_hook(lambda running, _: gather(running.parameters(), name)),
-        module.register_forward_hook(lambda running, *_: release(running.parameters()), always_call=True),
-    ]

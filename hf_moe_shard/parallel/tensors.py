@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..experts import Experts
-from .exchange import Exchange, stage
+from ..upstream.deepspeed import GROUP, SHAPE, SHARD, after_write, in_zero3
+from .exchange import Exchange
+from .ranks import stage
 from .resting import Slice, assemble, slice_of
-
-
-def in_zero3(parameter: Tensor) -> bool:
-    return hasattr(parameter, "ds_id")
 
 
 def under_adapters(module: Any) -> Any:
@@ -21,8 +19,8 @@ def under_adapters(module: Any) -> Any:
 
 
 def flat_slice(parameter: Any) -> Slice | None:
-    """ZeRO-3 cuts a parameter just as a resting one is cut."""
-    return Slice(tuple(parameter.ds_shape), parameter.ds_process_group) if in_zero3(parameter) else slice_of(parameter)
+    """Which part of the flattened parameter this rank holds. ZeRO-3 cuts one just as a resting one is cut."""
+    return Slice(tuple(SHAPE.of(parameter)), GROUP.of(parameter)) if in_zero3(parameter) else slice_of(parameter)
 
 
 def local_shape(parameter: Tensor) -> tuple[int, ...]:
@@ -35,7 +33,7 @@ def resident(parameter: Any) -> Tensor:
     """What this rank stores of a parameter."""
     if isinstance(parameter, DTensor):
         return parameter.to_local().detach()
-    return getattr(parameter, "ds_tensor", getattr(parameter, "resting_data", parameter)).detach()
+    return (SHARD.of(parameter) if in_zero3(parameter) else getattr(parameter, "resting_data", parameter)).detach()
 
 
 def expert_parameters(model: nn.Module) -> dict[str, Exchange]:
@@ -44,12 +42,8 @@ def expert_parameters(model: nn.Module) -> dict[str, Exchange]:
     for name, module in model.named_modules():
         base = under_adapters(module)
         if isinstance(base, Experts) and isinstance(base.exchange, Exchange):
-            own = (
-                base.per_expert
-                if base is module
-                else [n for n, _ in module.named_parameters() if n.startswith("lora_")]
-            )
-            found |= {f"{name}.{parameter}": base.exchange for parameter in own}
+            factors = (n for n, _ in module.named_parameters() if n.startswith("lora_"))
+            found |= {f"{name}.{own}": base.exchange for own in (base.per_expert if base is module else factors)}
     return found
 
 
@@ -72,7 +66,7 @@ class Whole:
         return _all_experts(value, self.exchanges[name], name) if name in self.exchanges else value
 
     def shard(self, name: str, value: Tensor) -> Tensor:
-        """The inverse: this rank's part of `value`. Needs no other rank."""
+        """The inverse of `read`: this rank's part of `value`. Needs no other rank."""
         parameter = self.tensors[name]
         if exchange := self.exchanges.get(name):
             value = exchange.ranks.share(exchange.experts).take(value)
@@ -89,9 +83,7 @@ class Whole:
         parameter, part = self.tensors[name], self.shard(name, value)
         resident(parameter).copy_(resident(part))
         if in_zero3(parameter):
-            from . import zero3
-
-            zero3.after_write(parameter, part)
+            after_write(parameter, part)
 
 
 def _all_experts(value: Tensor, exchange: Exchange, name: str) -> Tensor:
@@ -99,6 +91,5 @@ def _all_experts(value: Tensor, exchange: Exchange, name: str) -> Tensor:
     everyone = padded.new_empty(exchange.ranks.expert_size, *padded.shape)
     with stage(f"gather: {name}"):
         dist.all_gather_into_tensor(everyone.flatten(0, 1), padded, group=exchange.ranks.expert_group)
-    return torch.cat([part[: len(run)] for part, run in zip(everyone, exchange.runs, strict=True)]).view(
-        -1, *value.shape[1:]
-    )
+    owned = [part[: len(run)] for part, run in zip(everyone, exchange.runs, strict=True)]
+    return torch.cat(owned).view(-1, *value.shape[1:])

@@ -1,17 +1,16 @@
-"""DeepSpeed ZeRO-3, with the placement that its AutoEP gives experts. All our uses of its private APIs are here."""
+"""DeepSpeed ZeRO-3, with the placement that its AutoEP gives experts."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ..upstream import deepspeed as internals
 from .sharding import Sharding
 from .tensors import expert_parameters, local_shape
 
-MASTER = "master"
-"""The key of a 16-bit weight's fp32 copy in an optimizer's state, under any engine."""
 _UNSUPPORTED = (
     "zero_optimization.zero_quantized_weights", "zero_optimization.zero_quantized_nontrainable_weights",
     "zero_optimization.zero_quantized_gradients", "zero_optimization.zenflow", "expert_parallel.enabled",
@@ -24,13 +23,8 @@ _MUST_BE_ONE = (
 
 
 def default_config() -> dict[str, Any]:
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
-    return {"zero_optimization": {"stage": 3}} | dict.fromkeys(automatic, "auto")
+    sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return {"zero_optimization": {"stage": 3}, "gradient_clipping": "auto"} | dict.fromkeys(sizes, "auto")
 
 
 def check_config(config: dict[str, Any]) -> None:
@@ -41,9 +35,7 @@ def check_config(config: dict[str, Any]) -> None:
         return value
 
     if setting("zero_optimization.stage") != 3:
-        raise ValueError(
-            "The DeepSpeed config needs zero_optimization.stage 3; for data parallelism alone, leave it out"
-        )
+        raise ValueError("The DeepSpeed config needs zero_optimization.stage 3; for plain data parallelism, omit it")
     refused = [path for path in _UNSUPPORTED if setting(path)] + [p for p in _MUST_BE_ONE if (setting(p) or 1) > 1]
     for path, allowed in (("offload_param", ["none"]), ("offload_optimizer", ["none", "cpu"])):
         if (device := setting(f"zero_optimization.{path}.device") or "none") not in allowed:
@@ -57,7 +49,7 @@ def start(device: torch.device) -> None:
     import deepspeed
 
     # On a CPU it would first spend a minute compiling a shared-memory all-reduce.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    internals.COMPATIBLE_OPS.of(deepspeed.ops)["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_default_backend_for_device(device), verbose=False)
 
 
@@ -91,11 +83,7 @@ def complete_config(config: dict[str, Any], model: nn.Module, base: Any, shardin
     dtypes = {parameter.dtype for parameter in model.parameters()}
     config.setdefault("bf16", {})["enabled"] = torch.bfloat16 in dtypes
     config.setdefault("fp16", {})["enabled"] = torch.float16 in dtypes or (fp16 and torch.bfloat16 not in dtypes)
-    wide = {
-        name.rpartition("layers.")[2].lstrip("0123456789")
-        for name, p in model.named_parameters()
-        if p.dtype == torch.float32
-    }
+    wide = {re.sub(r".*layers\.\d*", "", name) for name, p in model.named_parameters() if p.dtype == torch.float32}
     config.setdefault("data_types", {})["keep_in_fp32_modules"] = sorted(re.escape(name) + "$" for name in wide)
     config["data_types"].setdefault("grad_accum_dtype", "fp32")
     config.setdefault("communication_data_type", "fp32")
@@ -103,27 +91,19 @@ def complete_config(config: dict[str, Any], model: nn.Module, base: Any, shardin
 
 def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
     import deepspeed
-    from deepspeed.utils import groups, set_z3_leaf_module
 
     size = sharding.ranks.expert_size
     name, owned = f"ep_size_{size}", {id(model.get_parameter(key)) for key in expert_parameters(model)}
     if owned:
-        groups._create_expert_and_data_parallel(size)
-        sharding.ranks.expert_group = groups._get_expert_parallel_group(name)
+        internals.CREATE_GROUPS(size)
+        sharding.ranks.expert_group = internals.EXPERT_GROUP(name)
     for unit in sharding.hand_over(base, "zero3"):
         for parameter in unit.parameters():
             if id(parameter) in owned:
-                # Without the family, gradients scale wrongly; without the last two, rank 0's experts are broadcast.
-                vars(parameter).update(
-                    ds_zero_placement_family="autoep_expert",
-                    ds_zero_partition_group_name=name,
-                    ds_zero_partition_process_group=groups._get_expert_data_parallel_group(name),
-                    group_name=name,
-                    allreduce=False,
-                )
+                internals.place_as_expert(parameter, name)
         # A leaf is gathered whole, as our layers read their adapters' weights without calling those modules.
         if any(hasattr(module, "layouts") for module in unit.modules() if module is not unit):
-            set_z3_leaf_module(unit, True)
+            deepspeed.utils.set_z3_leaf_module(unit, True)
             unit.register_forward_pre_hook(_check_leaf_input)
         deepspeed.zero.Init(module=unit, mem_efficient_linear=False)
     base.register_forward_hook(_release_prefetched)
@@ -131,9 +111,9 @@ def shard(model: nn.Module, base: Any, sharding: Sharding) -> None:
 
 def _release_prefetched(base: nn.Module, *_: Any) -> None:
     """DeepSpeed ends every forward by prefetching for a backward, even one that records no gradients."""
-    trained = (parameter for parameter in base.parameters() if hasattr(parameter, "_z3_optimizer"))
-    if not torch.is_grad_enabled() and (parameter := next(trained, None)) is not None:
-        parameter._z3_optimizer._partition_all_parameters()
+    optimizers = (internals.OPTIMIZER.of(parameter, None) for parameter in base.parameters())
+    if not torch.is_grad_enabled() and (optimizer := next(filter(None, optimizers), None)):
+        internals.RELEASE_ALL.of(optimizer)()
 
 
 def _check_leaf_input(leaf: nn.Module, inputs: tuple) -> None:
@@ -141,50 +121,3 @@ def _check_leaf_input(leaf: nn.Module, inputs: tuple) -> None:
     detached = leaf.training and torch.is_grad_enabled() and not any(getattr(x, "requires_grad", False) for x in inputs)
     if detached and any(parameter.requires_grad for parameter in leaf.parameters()):
         raise RuntimeError(f"layer: under ZeRO-3, {type(leaf).__name__} needs an input that requires a gradient")
-
-
-def after_write(parameter: Any, part: Tensor) -> None:
-    """Bring the optimizer's fp32 copy, and a gathered copy, into line with a parameter's new shard."""
-    if hasattr(parameter, "_z3_optimizer"):
-        _state_slice(parameter, None).copy_(part)
-    if parameter.numel():
-        parameter.ds_active_sub_modules.clear()
-        parameter.partition()
-
-
-def _flat(parameter: Any) -> tuple[Tensor, dict[str, Any], int, int]:
-    optimizer = parameter._z3_optimizer
-    group, start, length = optimizer.grad_position[optimizer.get_param_id(parameter)]
-    flat = optimizer.fp32_partitioned_groups_flat[group]
-    return flat, optimizer.optimizer.state[flat], start, length
-
-
-def _state_slice(parameter: Any, key: str | None) -> Tensor:
-    flat, state, start, length = _flat(parameter)
-    if key is not None and key not in state:
-        state[key] = torch.zeros_like(flat)
-    return (flat if key is None else state[key]).detach().narrow(0, start, length)
-
-
-def read_state(parameter: Any) -> dict[str, Any]:
-    """This rank's part of the optimizer's state for a parameter; `MASTER` is the fp32 copy of a 16-bit one."""
-    _, state, _, _ = _flat(parameter)
-    own = {key: _state_slice(parameter, key) if is_elementwise(value) else value for key, value in state.items()}
-    return own | ({} if parameter.dtype == torch.float32 else {MASTER: _state_slice(parameter, None)})
-
-
-def write_state(parameter: Any, saved: dict[str, Any]) -> None:
-    flat, state, _, _ = _flat(parameter)
-    from_torch = type(parameter._z3_optimizer.optimizer).__module__.startswith("torch.")
-    for key, value in saved.items():
-        if is_elementwise(value):
-            _state_slice(parameter, None if key == MASTER else key).copy_(value)
-        elif value is not None:
-            fused = parameter._z3_optimizer.optimizer.defaults.get("fused")
-            state[key] = (
-                torch.tensor(float(value), device=flat.device if fused else "cpu") if from_torch else int(value)
-            )
-
-
-def is_elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 0

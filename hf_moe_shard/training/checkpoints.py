@@ -1,130 +1,142 @@
 """Checkpoints that appear whole or not at all, hold nothing frozen, and are the same files on any layout of ranks."""
 
 import json
-import os
 import shutil
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers.trainer_utils import has_length, rotate_checkpoints
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import rotate_checkpoints
 
-from ..files import staged
-from ..parallel import Collection, Whole, together
+from ..files import naming_full_disk, staged
+from ..models.model import check_no_adapter_in
+from ..parallel import Collection, Whole, resident, together
+from ..upstream.trainer import GENERATION_HASH
 from . import optimizer_state
 from .engines import base_of
-from .precision import Precision
-from .routing import RoutingCounts
 
 RUN_FILE = "hf_moe_shard_run.json"
-TRAINED_FILE = "trained.safetensors"
-_UNFINISHED = "_unfinished"
-"""Hub uploads and the search for the last checkpoint both skip this name."""
+UNFINISHED = "_unfinished"
+"""Where in the output folder every rank writes a checkpoint. The search for the last one skips this name."""
 
 
-class Checkpoints(Precision):
-    lr_scheduler: Any
-    processing_class: Any
-    routing: RoutingCounts
-    _writing_checkpoint = False
+def describe_run(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    return {
+        "version": 1,
+        "examples_per_step": trainer.get_total_train_batch_size(args),
+        "data": trainer.describe_data(),
+        "seed": args.seed if args.data_seed is None else args.data_seed,
+        "optim": args.optim.value.removesuffix("_fused"),
+        "learning_rate": args.learning_rate,
+        "first_routing": trainer.routing.first,
+    }
 
-    def _together(self, what: str) -> AbstractContextManager:
-        return together(what) if self.args.world_size > 1 else nullcontext()
 
-    def _get_output_dir(self, trial: Any) -> str:
-        folder = super()._get_output_dir(trial)  # type: ignore[misc]
-        return os.path.join(folder, _UNFINISHED) if self._writing_checkpoint else folder
+@contextmanager
+def _unfinished(args: Any) -> Iterator[Path]:
+    """An empty folder that no other run can be using, as this one holds the output folder's lock."""
+    folder = Path(args.output_dir, UNFINISHED)
+    try:
+        with together("Saving a checkpoint"), naming_full_disk(args.output_dir):
+            if args.should_save:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+        yield folder
+    finally:
+        if args.should_save:
+            shutil.rmtree(folder, ignore_errors=True)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        run = Path(self._get_output_dir(trial))
-        name, best = f"checkpoint-{self.state.global_step}", f"checkpoint-{self.state.best_global_step}"
-        with self._together("Saving a checkpoint"):
-            if self.args.should_save:
-                shutil.rmtree(run / _UNFINISHED, ignore_errors=True)
-                (run / _UNFINISHED / name).mkdir(parents=True)
-        pushes, self.args.push_to_hub, self._writing_checkpoint = self.args.push_to_hub, False, True
-        try:
-            with self._together("Saving a checkpoint"):
-                super()._save_checkpoint(model, trial)  # type: ignore[misc]
-        finally:
-            self.args.push_to_hub, self._writing_checkpoint = pushes, False
-        if best == name or (run / best).exists():
-            self.state.best_model_checkpoint = str(run / best)
-        with self._together("Saving a checkpoint"):
-            if self.args.should_save:
-                self._publish(run / _UNFINISHED / name, run / name)
-                rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, True)
-        if pushes:
-            self._push_from_checkpoint(str(run / name))  # type: ignore[attr-defined]
 
-    def _publish(self, written: Path, final: Path) -> None:
-        self.state.save_to_json(written / "trainer_state.json")
-        (written / RUN_FILE).write_text(json.dumps(self._describe_run()))
-        with staged(final, replaces=["*.*"]) as stage:
-            written.replace(stage)
-        shutil.rmtree(written.parent)
-
-    def _describe_run(self) -> dict[str, Any]:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return {
-            "version": 1,
-            "examples_per_step": self._examples_per_step(),
-            "data": self.describe_data(),
-            "seed": seed,
-            "optim": self.args.optim.value.removesuffix("_fused"),
-            "learning_rate": self.args.learning_rate,
-            "first_routing": self.routing.first,
-        }
-
-    def describe_data(self) -> dict[str, Any]:
-        """What must be the same for a step's number to mean the same place in the data."""
-        data = self.train_dataset  # type: ignore[attr-defined]
-        return {"examples": len(data)} if has_length(data) else {}
-
-    def _examples_per_step(self) -> int:
-        return self.get_total_train_batch_size(self.args)  # type: ignore[attr-defined]
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.push_to_hub and not _internal_call and output_dir in (None, self.args.output_dir):
-            self.push_to_hub()  # type: ignore[attr-defined]
+def rehearse(trainer: Any) -> None:
+    """Save everything but the tensors and throw it away, so that what would fail at the first save fails now."""
+    args, state, model, base = trainer.args, trainer.state, trainer.model, base_of(trainer.model)
+    if generation := getattr(base, "generation_config", None):
+        # Trainer has edited its tokens, and an edited config refuses to save flags that a base often comes with.
+        GENERATION_HASH.set(generation, hash(generation))
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, ExportableState):
+            # A checkpoint that is resumed knows only the callbacks of its own run.
+            state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+    configs = [base.config, generation] if model is base else model.peft_config.values()
+    with _unfinished(args) as folder, together("Preparing to save"), naming_full_disk(args.output_dir):
+        if not args.should_save:
             return
-        folder = output_dir or self.args.output_dir
-        adapted = self.model is not base_of(self.model)
-        if self._writing_checkpoint and not adapted and not all(p.requires_grad for p in self.model.parameters()):
-            self._save_trained(folder)
-        else:
+        try:
+            if model is base:
+                check_no_adapter_in(args.output_dir)
+            for part in (*configs, trainer.processing_class):
+                if part is not None:
+                    part.save_pretrained(str(folder))
+            _write_state(trainer, folder)
+            if args.save_strategy != "no" and not args.save_only_model:
+                torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
+        except Exception as error:
+            raise ValueError(f"This run could not be saved, so it has not started: {error}") from error
+        # At least this much: a rank may hold only a part of the weights, and Adam keeps two moments of each.
+        copies = 3 if isinstance(optimizer_state.innermost(trainer.optimizer), torch.optim.Adam) else 1
+        needed = sum(resident(p).nbytes for p in model.parameters() if p.requires_grad)
+        needed, disk = needed * (1 if args.save_only_model else copies), shutil.disk_usage(folder)
+        if args.save_strategy != "no" and disk.total and disk.free < needed:
+            raise OSError(f"A checkpoint takes at least {needed:,} bytes, and {args.output_dir} has {disk.free:,} free")
+
+
+def save_checkpoint(trainer: Any, write: Callable[[], None]) -> Path:
+    """Have `write` put Trainer's checkpoint in `UNFINISHED`, then give it its real name and drop the oldest."""
+    args, state, run = trainer.args, trainer.state, Path(trainer.args.output_dir)
+    final, best = run / f"checkpoint-{state.global_step}", run / f"checkpoint-{state.best_global_step}"
+    with _unfinished(args) as folder:
+        with together("Saving a checkpoint"), naming_full_disk(final):
+            write()
+        if best == final or best.exists():
+            state.best_model_checkpoint = str(best)
+        with together("Saving a checkpoint"):
+            if args.should_save:
+                with staged(final, replaces=["*.*"]) as stage:
+                    stage.rmdir()
+                    _write_state(trainer, (folder / final.name).rename(stage))
+                rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, True)
+    return final
+
+
+def _write_state(trainer: Any, folder: Path) -> None:
+    trainer.state.save_to_json(folder / "trainer_state.json")
+    (folder / RUN_FILE).write_text(json.dumps(describe_run(trainer)))
+
+
+def save_model(trainer: Any, folder: str, in_checkpoint: bool) -> None:
+    """The weights and the tokenizer, which appear together."""
+    model, writes = trainer.model, trainer.args.should_save
+    # Under DDP, a script may save from one rank alone.
+    joined: Any = together if in_checkpoint or base_of(model).sharding else nullcontext
+    with ExitStack() as output:
+        with joined("save_model"), naming_full_disk(folder):
+            if writes:
+                stage = output.enter_context(staged(folder))
+                if trainer.processing_class is not None:
+                    trainer.processing_class.save_pretrained(stage)
+        if model is not base_of(model):
+            model.save_pretrained(folder, is_main_process=writes, published_as=trainer.hub_model_id)
+        elif not in_checkpoint or all(p.requires_grad for p in model.parameters()):
             # Under the model's own names, a checkpoint is read back without conversion.
-            options = {"wait_for_disk": True} if adapted else {"save_original_format": not self._writing_checkpoint}
-            if adapted and self.hub_model_id:  # type: ignore[attr-defined]
-                options["published_as"] = self.hub_model_id  # type: ignore[attr-defined]
-            self.model.save_pretrained(folder, is_main_process=self.args.should_save, **options)
-        if self.args.should_save and self.processing_class is not None:
-            with staged(folder) as stage:
-                self.processing_class.save_pretrained(stage)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)  # type: ignore[attr-defined]
+            model.save_pretrained(folder, is_main_process=writes, save_original_format=not in_checkpoint)
+        else:
+            whole, trained = Whole(model), (name for name, p in model.named_parameters() if p.requires_grad)
+            with Collection(folder, writes) as collection:
+                tensors = {name: collection.keep(whole.read(name)) for name in trained}
+            if writes:
+                save_file(tensors, stage / "trained.safetensors")
+        with joined("save_model"):
+            output.close()
 
-    def _save_trained(self, folder: str) -> None:
-        whole = Whole(self.model)
-        names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-        with Collection(folder, self.args.should_save) as collection:
-            tensors = {name: collection.keep(whole.read(name)) for name in names}
-        if self.args.should_save:
-            save_file(tensors, os.path.join(folder, TRAINED_FILE))
 
-    def _usual_groups(self) -> list[list[str]]:
-        return optimizer_state.usual_groups(self.model, set(self.get_decay_parameter_names(self.model)))  # type: ignore[attr-defined]
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.engine is None:
-            return super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
-        with Collection(output_dir, self.args.should_save) as collection:
-            state = optimizer_state.collect(self.model, self.optimizer, self._usual_groups(), collection)
-        if self.args.should_save:
-            torch.save(state, os.path.join(output_dir, "optimizer.pt"))
-            torch.save(
-                optimizer_state.fit_scheduler(self.lr_scheduler.state_dict(), 2),
-                os.path.join(output_dir, "scheduler.pt"),
-            )
+def save_sharded_optimizer(trainer: Any, folder: Path) -> None:
+    with Collection(folder, trainer.args.should_save) as collection:
+        state = optimizer_state.collect(trainer, collection)
+    if trainer.args.should_save:
+        torch.save(state, folder / "optimizer.pt")
+        torch.save(optimizer_state.fit_scheduler(trainer.lr_scheduler.state_dict(), 2), folder / "scheduler.pt")

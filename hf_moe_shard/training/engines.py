@@ -1,137 +1,107 @@
-"""The trainer's side of ZeRO-3 and FSDP2. This and its subclasses override private methods of `Trainer`."""
+"""Who holds a run's parameters and reduces its gradients: each rank by itself, ZeRO-3 or FSDP2."""
 
 import copy
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from accelerate.utils import DeepSpeedPlugin
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from ..models import MoeShardModel
 from ..models.placement import check_ranks_joined, launcher_engine, sharding_for
 from ..parallel import fsdp2, launched_ranks, zero3
-from . import optimizer_state
+from ..upstream.trainer import ALREADY_SHARDED, GPU_COUNT, PREPARED_MODELS
 
 _ELEMENTWISE = {"Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax"}
-
-logger = logging.getLogger(__name__)
 
 
 def base_of(model: Any) -> Any:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(base, MoeShardModel):
-        raise TypeError(
-            "MoeTrainer needs a model loaded with config=MoeShardConfig.from_pretrained(...), not model_init"
-        )
+        raise TypeError("MoeTrainer needs a model loaded with a MoeShardConfig as config=, and takes no model_init")
     return base
 
 
-class Engines:
-    args: Any
-    model: Any
-    accelerator: Any
-    optimizer: Any
-    engine: str | None
-    """`zero3`, `fsdp2`, or None where each rank holds the whole model."""
+class Engine:
+    """The engine that a model's config, the training arguments or the launcher ask for."""
 
-    def create_accelerator_and_postprocess(self) -> None:
-        base, args = base_of(self.model), self.args
+    name: str | None
+    """`zero3`, `fsdp2`, or None where each rank holds the whole model."""
+    args: Any
+    """The training arguments, as `Trainer` must see them."""
+
+    def __init__(self, base: Any, args: Any) -> None:
         check_ranks_joined(args.world_size)
         if args.n_gpu > 1 and not hasattr(base, "hf_device_map"):
-            logger.warning(f"Training on {args.device} alone. To use all {args.n_gpu} GPUs, start with torchrun.")
+            logging.getLogger(__name__).warning(f"Training on {args.device} alone: torchrun can use all the GPUs.")
         # DataParallel would copy the packed model to each card at every step.
-        args._n_gpu = min(args.n_gpu, 1)
-        self.engine = _choose_engine(base, args)
-        if self.engine and not args.accelerator_config.even_batches:
+        GPU_COUNT.set(args, min(args.n_gpu, 1))
+        self.base, self.name = base, _choose(base, args)
+        if self.name and not args.accelerator_config.even_batches:
             raise ValueError("even_batches=False would leave some ranks of a sharded model waiting for the others")
-        if self.engine and (args.auto_find_batch_size or args.bf16_full_eval or args.fp16_full_eval):
+        if self.name and (args.auto_find_batch_size or args.bf16_full_eval or args.fp16_full_eval):
             raise ValueError("auto_find_batch_size and *_full_eval are not supported on a sharded model")
-        if self.engine == "fsdp2" and base.config.is_encoder_decoder:
+        if self.name == "fsdp2" and base.config.is_encoder_decoder:
             raise ValueError("Encoder-decoder models are sharded by ZeRO-3 only")
-        if self.engine == "zero3":
-            self.args = _with_deepspeed(args)
-        elif self.engine == "fsdp2":
-            self.args = _without_fsdp_plugin(args)
-        with _environment(ACCELERATE_USE_DEEPSPEED=self.engine == "zero3", ACCELERATE_USE_FSDP=False):
-            super().create_accelerator_and_postprocess()  # type: ignore[misc]
-        if self.engine == "zero3":
-            zero3.check_config(self.accelerator.state.deepspeed_plugin.deepspeed_config)
+        self.args = {"zero3": _with_deepspeed, "fsdp2": _without_fsdp_plugin}[self.name](args) if self.name else args
 
-    def start_engine(self) -> None:
+    def start(self, trainer: Any) -> None:
         """Hand the model's parameters over, once."""
-        if self.engine is None:
+        if self.name is None:
             return
-        base = base_of(self.model)
+        base, model = self.base, trainer.model
         base.sharding = sharding = base.sharding or sharding_for(base)
-        if self.engine == "zero3":
+        if self.name == "zero3":
+            if trainer.deepspeed is not None:
+                raise RuntimeError("A ZeRO-3 trainer trains once: load the model again and resume from its checkpoint")
             zero3.start(sharding.ranks.device)
-            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
             config.setdefault("gradient_clipping", self.args.max_grad_norm)
-            zero3.complete_config(config, self.model, base, sharding, self.args.fp16)
+            zero3.complete_config(config, model, base, sharding, self.args.fp16)
+        elif trainer.optimizer is not None and not sharding.engine:
+            raise ValueError("FSDP2 replaces the parameters, so pass optimizer_cls_and_kwargs, not an optimizer")
         else:
-            # Trainer's route for a model that is already wrapped.
-            self.is_distributed_loading_by_transformers = True
+            ALREADY_SHARDED.set(trainer, True)
         if sharding.engine is None:
             # An engine releases a layer when the gradient of its input is ready, so there must be one.
             base.enable_input_require_grads()
-            zero3.shard(self.model, base, sharding) if self.engine == "zero3" else fsdp2.shard(base, sharding)
+            zero3.shard(model, base, sharding) if self.name == "zero3" else fsdp2.shard(base, sharding)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self.engine == "zero3" and self.deepspeed is not None:  # type: ignore[attr-defined]
-            raise RuntimeError("A ZeRO-3 trainer trains once: load the model again and resume from its checkpoint")
-        if self.engine == "fsdp2" and self.optimizer is not None and not base_of(self.model).sharding.engine:
-            raise ValueError("FSDP2 replaces the parameters, so pass optimizer_cls_and_kwargs, not an optimizer")
-        self.start_engine()
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
-        self._adopt_optimizer()
-        return prepared
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if self.engine != "zero3" or self.deepspeed is not None:  # type: ignore[attr-defined]
-            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
-        if not base_of(self.model).sharding:
-            self.model.to(self.args.device)
-        # Before training the model needs no engine, and one made for inference could not train afterwards.
-        self.is_deepspeed_enabled = False
-        self.accelerator._models.append(self.model)
-        try:
-            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            self.is_deepspeed_enabled = True
-            self.accelerator._models.pop()
-
-    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        # An engine moves each unit as it shards it.
-        if self.engine is None:
-            super()._move_model_to_device(model, device)  # type: ignore[misc]
-
-    def _adopt_optimizer(self) -> None:
-        """Not in `create_optimizer`, which users override."""
-        optimizer = optimizer_state.innermost(self.optimizer)
+    def check_optimizer(self, optimizer: Any) -> None:
         kind, library = type(optimizer).__name__, type(optimizer).__module__.partition(".")[0]
-        if self.engine and library != "deepspeed" and not (kind in _ELEMENTWISE and library == "torch"):
+        if self.name and library != "deepspeed" and not (kind in _ELEMENTWISE and library == "torch"):
             raise ValueError(f"{kind} cannot train shards exactly; use one of torch's {sorted(_ELEMENTWISE)}")
 
-    def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:
-        """Deferring would keep every layer's gradient whole during accumulation."""
-        return nullcontext()
+    @contextmanager
+    def evaluating(self, trainer: Any) -> Iterator[None]:
+        """Before training the model needs no ZeRO-3 engine, and one made for inference could not train afterwards."""
+        if self.name != "zero3" or trainer.deepspeed is not None:
+            yield
+            return
+        trainer.is_deepspeed_enabled, prepared = False, PREPARED_MODELS.of(trainer.accelerator)
+        prepared.append(trainer.model if self.base.sharding else trainer.model.to(self.args.device))
+        try:
+            yield
+        finally:
+            trainer.is_deepspeed_enabled = True
+            prepared.pop()
 
-    def _clip_grad_norm(self, model: Any) -> Any:
-        if self.engine == "fsdp2":
-            return fsdp2.finish_gradients(model, self.args.max_grad_norm, self.args.device)
-        return super()._clip_grad_norm(model)  # type: ignore[misc]
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        if self.engine == "fsdp2" and grad_norm is None:
-            return fsdp2.finish_gradients(model, float("inf"), self.args.device)
-        return super()._get_grad_norm(model, grad_norm)  # type: ignore[misc]
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype to compute in, where Accelerate's choice will not do."""
+        if not (self.args.bf16 or self.args.fp16):
+            # Without loss scaling, a large batch's gradients underflow in fp16.
+            return torch.bfloat16 if self.base.dtype == torch.float16 else None
+        # Accelerate leaves mixed precision to DeepSpeed, which would narrow the weights to get it.
+        return (torch.bfloat16 if self.args.bf16 else torch.float16) if self.name == "zero3" else None
 
 
-def _choose_engine(base: Any, args: Any) -> str | None:
+def _choose(base: Any, args: Any) -> str | None:
     asked = {base.config.engine, base.sharding and base.sharding.engine} - {"auto", None}
     asked |= {"zero3"} if args.deepspeed_plugin is not None else set()
     asked |= {"fsdp2"} if args.fsdp or launcher_engine() == "fsdp2" else set()
@@ -147,13 +117,12 @@ def _choose_engine(base: Any, args: Any) -> str | None:
 def _with_deepspeed(args: Any) -> Any:
     if find_spec("deepspeed") is None:
         raise ImportError("ZeRO-3 needs DeepSpeed: install the zero3 extra, or pass engine='fsdp2' to MoeShardConfig")
-    from accelerate.utils import DeepSpeedPlugin
-
     if args.deepspeed_plugin is None:
         args = copy.copy(args)
         args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(zero3.default_config())
         args.hf_deepspeed_config.trainer_config_process(args)
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
+    zero3.check_config(args.deepspeed_plugin.deepspeed_config)
     return args
 
 
@@ -171,15 +140,7 @@ def _without_fsdp_plugin(args: Any) -> Any:
     args = copy.copy(args)
     args.activation_checkpointing |= bool(settings.get("activation_checkpointing"))
     args.fsdp, args.fsdp_plugin_args = None, None
+    # Reducing only once a step would keep every layer's gradient whole during accumulation.
+    accumulation = (args.accelerator_config.gradient_accumulation_kwargs or {}) | {"sync_each_batch": True}
+    args.accelerator_config = replace(args.accelerator_config, gradient_accumulation_kwargs=accumulation)
     return args
-
-
-@contextmanager
-def _environment(**flags: bool) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in flags}
-    os.environ.update({name: str(value).lower() for name, value in flags.items()})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})

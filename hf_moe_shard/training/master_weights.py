@@ -1,24 +1,39 @@
 """An fp32 copy of each 16-bit weight for the optimizer to update, as 16 bits would round small steps away."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..parallel.zero3 import MASTER
-
+MASTER = "master"
+"""The key of a weight's fp32 copy in an optimizer's state, under any engine."""
 _ATTRIBUTE = "_moe_shard_masters"
 
 
 def copies_in(optimizer: Any) -> dict[Tensor, Tensor]:
-    """By weight."""
     return getattr(optimizer, _ATTRIBUTE, {})
 
 
 def reconciled(master: Tensor, weight: Tensor) -> Tensor:
     """A copy counts only where it still rounds to the weight, which anyone may have changed or loaded since."""
     return torch.where(master.to(weight.dtype) == weight, master, weight.float())
+
+
+def keep_master_weights(model: Any, optimizer: Any, fp16: bool) -> None:
+    """Leaves out an adapter's factors, which are in 16 bits only if the user asked for that, to save memory."""
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and ".lora_" not in name)
+    narrow = {name: p for name, p in trained if p.element_size() == 2}
+    obstacle = "fp16=True" if fp16 else not type(optimizer).__module__.startswith("torch.") and type(optimizer).__name__
+    if narrow and obstacle:
+        warnings.warn(
+            f"With {obstacle}, {min(narrow)} and {len(narrow) - 1} more have no fp32 copy, so small steps may be "
+            "rounded away. Load the model with dtype='float32'.",
+            stacklevel=2,
+        )
+    elif narrow and not copies_in(optimizer):
+        MasterWeights(optimizer, narrow.values())
 
 
 class MasterWeights:

@@ -1,102 +1,80 @@
-"""The trainer's card and uploads. Stock uploads the whole output folder, with the pickled arguments and their token."""
+"""A run's figures for its card, and its uploads. Stock sends the whole output folder, with the pickled Hub token."""
 
 import logging
-import os
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
+import tempfile
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.hub import MODEL_FILES, UploadError, upload
-from .resuming import Resuming
+import torch
+from huggingface_hub import run_as_future
+from transformers import TrainerCallback
 
-logger = logging.getLogger(__name__)
+from ..adapters.card import TrainingRecord
+from ..adapters.hub import MODEL_FILES, upload
+from ..files import link_or_copy
+from . import picture
 
 
-class Publishing(Resuming):
-    hub_model_id: str | None
-    _uploader: ThreadPoolExecutor | None = None
-    _latest_upload: Future | None = None
+def training_record(trainer: Any) -> TrainingRecord:
+    def series(key: str) -> list[tuple[int, float]]:
+        return [(entry["step"], entry[key]) for entry in trainer.state.log_history if key in entry]
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """An adapter's card is written whenever it is saved."""
-        if not hasattr(self.model, "peft_config"):
-            super().create_model_card(*args, **kwargs)  # type: ignore[misc]
+    args, losses = trainer.args, series("loss") or series("train_loss")
+    figures = {"Steps": trainer.state.global_step, "Examples per step": trainer.get_total_train_batch_size(args)}
+    figures |= {"Learning rate": args.learning_rate, "Ranks": args.world_size}
+    for label, points in (("Training loss", losses), ("Held-out loss", series("eval_loss"))):
+        figures |= {f"{label} at step {step}": float(loss) for step, loss in points[:1] + points[-1:]}
+    first, latest = trainer.routing.first, trainer.routing.latest
+    drawn = picture.draw(torch.tensor(first), latest, losses) if first and latest is not None else None
+    return TrainingRecord(figures, drawn)
 
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            super().init_hf_repo(*args, **kwargs)  # type: ignore[misc]
-        except Exception as error:
-            raise UploadError(
-                f"The Hub repo cannot be written to; run `hf auth login` with a write token. {error}"
-            ) from error
 
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card: Any,
-    ) -> Any:
-        """Every rank calls this. The model is saved before the Hub is reached, so a failure loses nothing."""
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)  # type: ignore[attr-defined]
-        self.hub_model_id = self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-        self.save_model(_internal_call=True)
-        if self.args.process_index:
-            return None
-        self.create_model_card(**card)
-        options = {"token": token, "revision": revision, "private": private, "commit_message": commit_message}
-        done = self._queue(self._upload, Path(self.args.output_dir), self._model_files(), **options)
-        return done.result() if blocking else done
+class Uploads(TrainerCallback):
+    """Uploads wait in huggingface_hub's queue, as links in `_uploads`, which outlive a checkpoint and cost no space."""
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self.args.process_index or self.args.hub_strategy == "end":
-            return
-        if self._latest_upload and self.args.hub_strategy != "all_checkpoints" and not self.args.hub_always_push:
+    def __init__(self) -> None:
+        self.pending: list[Future] = []
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        if args.process_index == 0 and (left := Path(args.output_dir, "_uploads")).exists():
+            run_as_future(shutil.rmtree, left, ignore_errors=True).result()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        wait(self.pending)
+
+    def push(self, trainer: Any, folder: Path, keep: bool = True, **options: Any) -> Future:
+        """Upload `folder`: all of it to a `path_in_repo`, or else its model. `keep` the files if that fails."""
+        args, adapters = trainer.args, getattr(trainer.model, "peft_config", ())
+        patterns = ["**/*"] if "path_in_repo" in options else [*MODEL_FILES, *(f"{n}/adapter_*" for n in adapters)]
+        Path(args.output_dir, "_uploads").mkdir(exist_ok=True)
+        links = Path(tempfile.mkdtemp(dir=Path(args.output_dir, "_uploads")))
+        for path in {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}:
+            (link := links / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(path, link)
+        usual = {"token": args.hub_token, "revision": args.hub_revision, "private": args.hub_private_repo}
+        options = usual | {name: value for name, value in options.items() if value is not None}
+        job = run_as_future(upload, links, trainer.hub_model_id, **options)
+        if not keep:
+            job.add_done_callback(partial(_clear_up, folder, links))
+        return job
+
+    def push_checkpoint(self, trainer: Any, folder: Path) -> None:
+        args, step = trainer.args, trainer.state.global_step
+        if args.hub_strategy != "all_checkpoints" and not args.hub_always_push:
             # This checkpoint supersedes one that is still waiting for its turn.
-            self._latest_upload.cancel()
-        # Links outlive the checkpoint's rotation, and cost no space.
-        held = Path(self.args.output_dir, "_uploads", Path(checkpoint_folder).name)
-        shutil.copytree(checkpoint_folder, held, copy_function=_link, dirs_exist_ok=True)
-        self._latest_upload = self._queue(self._upload_checkpoint, held, self.state.global_step)
-        self._latest_upload.add_done_callback(lambda _: shutil.rmtree(held, ignore_errors=True))
+            self.pending = [job for job in self.pending if not (job.cancel() or job.done())]
+        self.pending.append(self.push(trainer, folder, False, commit_message=f"Training in progress, step {step}"))
+        if place := {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}.get(args.hub_strategy.value):
+            message = f"Checkpoint, step {step}"
+            self.pending.append(self.push(trainer, folder, False, commit_message=message, path_in_repo=place))
 
-    def _upload_checkpoint(self, folder: Path, step: int) -> None:
-        places = {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}
-        try:
-            self._upload(folder, self._model_files(), commit_message=f"Training in progress, step {step}")
-            if place := places.get(self.args.hub_strategy.value):
-                self._upload(folder, None, commit_message=f"Checkpoint, step {step}", path_in_repo=place)
-        except UploadError as error:
-            logger.warning(f"Step {step} was saved but not uploaded, and training goes on: {error.__cause__}")
 
-    def _finish_current_push(self) -> None:
-        if self._uploader:
-            self._uploader.submit(lambda: None).result()
-
-    def _model_files(self) -> list[str]:
-        named = getattr(self.model, "peft_config", ())
-        return [*MODEL_FILES, *(f"{name}/adapter_*" for name in named if name != "default")]
-
-    def _queue(self, *job: Any, **options: Any) -> Future:
-        self._uploader = self._uploader or ThreadPoolExecutor(1)
-        return self._uploader.submit(*job, **options)
-
-    def _upload(self, folder: Path, files: list[str] | None, **options: Any) -> Any:
-        usual = {
-            "token": self.args.hub_token,
-            "revision": self.args.hub_revision,
-            "private": self.args.hub_private_repo,
-        }
-        return upload(
-            folder, str(self.hub_model_id), files, **usual | {k: v for k, v in options.items() if v is not None}
+def _clear_up(checkpoint: Path, links: Path, job: Future) -> None:
+    shutil.rmtree(links, ignore_errors=True)
+    if not job.cancelled() and (error := job.exception()):
+        logging.getLogger(__name__).warning(
+            f"{checkpoint} was not uploaded; training goes on: {error.__cause__ or error}"
         )
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)

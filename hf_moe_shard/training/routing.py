@@ -15,7 +15,7 @@ from ..parallel.exchange import Exchange
 
 
 class RoutingCounts(TrainerCallback):
-    """Choices per layer and expert since the last `take`, padding left out. Counting never waits for the device."""
+    """Choices per layer and expert since the last log, padding left out. Counting never waits for the device."""
 
     def __init__(self, model: nn.Module) -> None:
         self.layers = list(experts_of(model).values())
@@ -31,7 +31,7 @@ class RoutingCounts(TrainerCallback):
 
     @contextmanager
     def counting(self, attention_mask: Tensor | None) -> Iterator[None]:
-        """Around a forward only, so that a checkpointed layer's second run is not counted."""
+        """Count during a forward only, so that a checkpointed layer's second run is not counted."""
         for index, layer in enumerate(self.layers):
             layer.observer = partial(self._count, index, attention_mask)
         try:
@@ -47,13 +47,8 @@ class RoutingCounts(TrainerCallback):
         counts = self.counts.setdefault(layer, torch.zeros(self.width, dtype=torch.long, device=choices.device))
         counts.scatter_add_(0, choices.long().clamp(0, self.width - 1).flatten(), real.long().flatten())
 
-    def take(self, device: torch.device) -> Tensor:
-        """`[layers, E]` over all ranks. Collective."""
-        self.latest = self._total(device)
-        self.counts.clear()
-        return self.latest
-
     def _total(self, device: torch.device) -> Tensor:
+        """The counts of all ranks, as `[layers, E]`. Collective."""
         total = torch.zeros(len(self.layers), self.width, dtype=torch.long, device=device)
         for layer, counts in self.counts.items():
             total[layer] = counts
@@ -61,8 +56,10 @@ class RoutingCounts(TrainerCallback):
             dist.all_reduce(total)
         return total.cpu()
 
-    def summarize(self, counts: Tensor) -> tuple[dict[str, float], dict[str, Any]]:
+    def summarize(self, device: torch.device) -> tuple[dict[str, float], dict[str, Any]]:
         """Scalars for any logger, and lists for `log_history`. An imbalance is the largest load over the mean."""
+        self.latest = counts = self._total(device)
+        self.counts.clear()
         layers = [(layer, row[: layer.total_experts].double()) for layer, row in zip(self.layers, counts, strict=True)]
         scalars = {
             "expert_imbalance": _imbalance([row for _, row in layers]),

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,7 +17,7 @@ from peft import get_peft_model
 from hf_moe_shard import ExpertLoraConfig, load_adapter
 from hf_moe_shard.cli import main
 from tests.fake_hub import TOKEN, FakeHub
-from tests.families import adapt, load, logits_of, randomize
+from tests.families import adapt, load, logits_of, randomize, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
 from tests.ranks import on_ranks
 from tests.runs import Run
@@ -98,6 +99,37 @@ def test_a_failed_upload_keeps_the_files_and_an_edited_card_stays(hub, checkpoin
     hub.refuses_commits, hub.repos["user/tuned"] = False, {"README.md": b"Mine"}
     model.push_to_hub("user/tuned")
     assert hub.repos["user/tuned"]["README.md"] == b"Mine"
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_passing_error_is_not_taken_for_a_missing_card(hub, checkpoint, monkeypatch, status):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.download_error, hub.repos["user/tuned"] = status, {"README.md": b"Mine"}
+    with pytest.raises(OSError, match=r"hf upload .* --exclude README\.md"):
+        adapt(load(checkpoint())).push_to_hub("user/tuned")
+    assert hub.repos["user/tuned"] == {"README.md": b"Mine"}
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+def test_an_uploaded_checkpoint_holds_no_local_path_and_resumes(hub, checkpoint, tmp_path, lora):
+    args = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
+    args |= {"load_best_model_at_end": True, "greater_is_better": True}
+    pushing = {"push_to_hub": True, "hub_model_id": "run", "hub_token": TOKEN, "hub_strategy": "all_checkpoints"}
+    tokenizer = tiny_tokenizer()
+    tokenizer.init_kwargs["cache_dir"] = str(tmp_path)
+    first = Run(checkpoint(), tmp_path / "run", lora=lora, args=args | pushing).trainer(processing_class=tokenizer)
+    first.train()
+    first.push_to_hub()
+    assert_private_things_stay_home(hub.repos["user/run"], tmp_path, Path(checkpoint()).parent)
+    assert str(tmp_path) in (tmp_path / "run/checkpoint-2/trainer_state.json").read_text()
+
+    for name, data in hub.repos["user/run"].items():
+        (tmp_path / "copy" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "copy" / name).write_bytes(data)
+    again = Run(checkpoint(), tmp_path / "copy", lora=lora, args=args).trainer()
+    again.train(tmp_path / "copy/checkpoint-2")
+    assert Path(again.state.best_model_checkpoint).name == Path(first.state.best_model_checkpoint).name
+    assert torch.equal(logits_of(again.model), logits_of(first.model))
 
 
 def train_and_push(url, run):

@@ -14,11 +14,11 @@ NF4 = {"expert_format": "nf4", "dense_format": "nf4"}
 RAW_GRADIENT = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0, "weight_decay": 0}
 
 
-def compare(tmp_path, run, world, tolerance=1e-5, args=None, **placement):
+def compare(tmp_path, run, world, args=None, **placement):
     expected = train(replace(run, output=tmp_path / "one"), Trainer)
     spread = replace(run, output=tmp_path / "many", options=run.options | placement, args=run.args | (args or {}))
     for logs in on_ranks(world, train, spread):
-        assert_same_run(logs, spread.output, expected, tmp_path / "one", tolerance)
+        assert_same_run(logs, spread.output, expected, tmp_path / "one")
     return logs
 
 
@@ -42,10 +42,10 @@ def test_full_fine_tuning(checkpoint, tmp_path, engine, family):
 
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
-def test_a_whole_layer_overlap_and_an_adapted_head(checkpoint, tmp_path, engine):
+def test_a_whole_layer_and_an_adapted_head(checkpoint, tmp_path, engine):
     lora = {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}
     run = Run(checkpoint(), "", NF4, lora, {"gradient_checkpointing": True})
-    compare(tmp_path, run, 2, expert_parallel_size=2, engine=engine, whole_layers=[0], overlap_exchange=True)
+    compare(tmp_path, run, 2, expert_parallel_size=2, engine=engine, whole_layers=[0])
 
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
@@ -56,6 +56,17 @@ def test_experts_only_with_ranks_that_have_no_labels(checkpoint, tmp_path, engin
 
 def test_plain_ddp(checkpoint, tmp_path):
     compare(tmp_path, Run(checkpoint(), "", NF4), 2)
+
+
+def save_from_the_first_rank(run):
+    trainer = run.trainer()
+    if trainer.is_world_process_zero():
+        trainer.save_model()
+
+
+def test_under_ddp_one_rank_can_save_alone(checkpoint, tmp_path):
+    on_ranks(2, save_from_the_first_rank, Run(checkpoint(), tmp_path), timeout=60)
+    assert read_weights(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +91,14 @@ def test_an_engine_named_in_the_arguments_after_loading(checkpoint, tmp_path, ar
 
 @pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
 def test_bf16_keeps_adapters_in_fp32(checkpoint, tmp_path, engine):
-    run = Run(checkpoint(num_experts_per_tok=6), "", NF4 | {"dtype": torch.bfloat16})
-    compare(tmp_path, run, 2, tolerance=2e-2, expert_parallel_size=2, engine=engine)
-    for weight in read_weights(tmp_path / "many/final").values():
+    """Each tensor's gradient is one process's, but for bf16's rounding of sums that are taken in another order."""
+    run = Run(checkpoint(num_experts_per_tok=6), tmp_path / "one", NF4 | {"dtype": torch.bfloat16}, args=RAW_GRADIENT)
+    run.model().save_pretrained(tmp_path / "start")
+    train(run, Trainer)
+    options = run.options | {"expert_parallel_size": 2, "engine": engine}
+    on_ranks(2, train, replace(run, output=tmp_path / "many", options=options))
+    start, one, many = (read_weights(tmp_path / name) for name in ("start", "one/final", "many/final"))
+    assert max((many[name] - one[name]).norm() / (one[name] - start[name]).norm() for name in start) < 0.05
+    for weight in many.values():
         assert weight.dtype == torch.float32
         assert not torch.equal(weight, weight.bfloat16().float())

@@ -15,10 +15,10 @@ from trl import SFTConfig, SFTTrainer
 from hf_moe_shard import MoeTrainer, MoeTrainerMixin, load_adapter
 from hf_moe_shard.models.checkpoints import entries
 from hf_moe_shard.models.structure import experts_of, layers_of
-from hf_moe_shard.parallel import local_shape, resident
+from hf_moe_shard.parallel import collecting, local_shape, resident
 from tests.families import adapt, batch, load, logits_of, tiny_tokenizer
 from tests.ranks import RankError, on_ranks, peak_growth_of
-from tests.runs import OnStep, Run, arguments, assert_same_run, examples, train
+from tests.runs import OnStep, Run, arguments, assert_same_run, examples, first_routing, train
 
 NF4 = {"expert_format": "nf4"}
 M_MMAP_THRESHOLD = -3
@@ -127,16 +127,18 @@ def evaluate_around_training(run):
 def test_evaluation_and_routing_statistics(checkpoint, tmp_path, engine):
     best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     best |= {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
+    best |= {"train_sampling_strategy": "sequential"}
     run = Run(checkpoint(), tmp_path / "one", NF4, args=best | {"per_device_eval_batch_size": 8})
     expected = evaluate_around_training(run)
     spread = Run(run.path, tmp_path / "two", NF4 | {"expert_parallel_size": 2, "engine": engine})
     spread.args = best | {"per_device_eval_batch_size": 4}
+    by_rank = first_routing(run).view(-1, 2, 3).sum(2)
     for before, after, tokens, log in on_ranks(2, evaluate_around_training, spread):
         assert (before, after) == pytest.approx(expected[:2], abs=1e-5)
         assert tokens == expected[2]
         assert log["expert_load"] == expected[3]["expert_load"]
-        assert log["rank_load"] == [sum(log["expert_load"][:3]), sum(log["expert_load"][3:])]
-        assert log["rank_imbalance"] >= 1
+        assert log["rank_load"] == by_rank.sum(0).tolist()
+        assert log["rank_imbalance"] == pytest.approx((by_rank.amax(1) / by_rank.mean(1)).mean().item(), abs=1e-3)
 
 
 def exchange_gradients(path, experts, rank=None):
@@ -156,7 +158,7 @@ def test_an_empty_rank_and_a_rank_that_gets_nothing(checkpoint):
     *expected, choices = exchange_gradients(checkpoint(), 1)
     *parts, sent = zip(*on_ranks(3, exchange_gradients, checkpoint(), 3), strict=True)
     torch.testing.assert_close([torch.cat(part) for part in parts], expected)
-    # A token travels once to a rank, even for two of its experts: out with 2 ids and 2 weights, back, and again.
+    # A token is dispatched once to a rank, even for two of its experts: out with 2 ids and 2 weights, back, and again.
     homes = [0] * 4 + [2] * 5
     trips = sum(
         len({expert // 2 for expert in row} - {home}) for row, home in zip(choices.tolist(), homes, strict=True)
@@ -268,3 +270,19 @@ def outlive_the_other_rank(path, experts):
 )
 def test_a_failed_collective_names_its_stage_and_layer(checkpoint, experts, message):
     assert message in str(on_ranks(2, outlive_the_other_rank, checkpoint(), experts, may_fail=True, timeout=60)[0])
+
+
+def gloo_threads_around_exit(path):
+    def count():
+        return sum("runloop" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+    load(path, expert_parallel_size=2)
+    with collecting.together("A test"):
+        before = count()
+    collecting._join_control_threads()
+    return before - count()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_control_groups_threads_end_before_python_does(checkpoint):
+    assert all(ended > 0 for ended in on_ranks(2, gloo_threads_around_exit, checkpoint()))

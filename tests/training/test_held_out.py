@@ -13,14 +13,26 @@ from tests.runs import arguments, examples, pad
 from tests.training.test_trainers import MixedSFT
 
 DATA = examples(7)
+LONGEST = max(DATA, key=lambda row: len(row["labels"]))
 
 
 def held_out_losses(path, output, ranks):
-    model, losses = load(path, expert_parallel_size=ranks, output_router_logits=True), []
-    for collate, size in ((pad, 1), (pad, 3), (DataCollatorWithFlattening(), 3)):
-        args = arguments(output, per_device_eval_batch_size=size, label_smoothing_factor=0.1)
-        losses.append(MoeTrainer(model, args, collate, eval_dataset=DATA).evaluate()["eval_loss"])
-    return losses
+    model = load(path, expert_parallel_size=ranks, output_router_logits=True)
+
+    def evaluate(collate, size, data=DATA, metrics=None, **changes):
+        args = arguments(output, per_device_eval_batch_size=size, label_smoothing_factor=0.1, **changes)
+        return MoeTrainer(model, args, collate, compute_metrics=metrics).evaluate(data)
+
+    def pad_to_one_width(rows):
+        return {key: value[1:] for key, value in pad([LONGEST, *rows]).items()}
+
+    results = [evaluate(pad, 1), evaluate(DataCollatorWithFlattening(), 3)]
+    results.append(evaluate(pad_to_one_width, 3, Dataset.from_list(DATA).to_iterable_dataset()))
+    results.append(
+        evaluate(pad, 3, DATA, lambda p: {"rows": len(p.predictions)}, train_sampling_strategy="group_by_length")
+    )
+    assert results[-1]["eval_rows"] == len(DATA)
+    return [result["eval_loss"] for result in results]
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -29,7 +41,7 @@ def test_it_is_stocks_cross_entropy_over_all_tokens(checkpoint, tmp_path, world)
     logits = load_stock(checkpoint())(**inputs).logits
     expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten(), label_smoothing=0.1)
     for losses in on_ranks(world, held_out_losses, checkpoint(), tmp_path, world):
-        assert losses == pytest.approx([expected.item()] * 3, abs=1e-5)
+        assert losses == pytest.approx([expected.item()] * 4, abs=1e-5)
 
 
 def held_out_loss_of_packs(path, output):

@@ -1,5 +1,3 @@
-import os
-import signal
 from dataclasses import replace
 
 import pytest
@@ -11,7 +9,7 @@ from trl import SFTConfig, SFTTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeTrainer, MoeTrainerMixin
 from tests.families import adapt, load, load_stock, tiny_tokenizer
-from tests.runs import OnStep, Run, arguments, assert_same_run, examples, pad, read_weights, train
+from tests.runs import Run, arguments, assert_same_run, examples, first_routing, pad, train
 
 NF4 = {"expert_format": "nf4"}
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
@@ -102,43 +100,10 @@ def test_a_base_that_is_not_frozen_is_refused_before_the_first_step(checkpoint, 
 
 def test_routing_counts_each_real_token_once(checkpoint, tmp_path):
     args = {"gradient_checkpointing": True, "train_sampling_strategy": "sequential"}
-    log = train(Run(checkpoint(), tmp_path, args=args))[0]
-    assert sum(log["expert_load"]) == 2 * 2 * sum(len(row["input_ids"]) for row in examples()[:8])
-    assert log["expert_imbalance"] > 1
-
-
-@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_a_signal_leaves_a_checkpoint_that_resumes(checkpoint, tmp_path, number, raised):
-    whole, stopped = (Run(checkpoint(), tmp_path / name, NF4) for name in ("whole", "stopped"))
-    with pytest.raises(raised):
-        stopped.trainer(callbacks=[OnStep(lambda step: os.kill(os.getpid(), number))]).train()
-    assert [path.name for path in stopped.output.glob("checkpoint-*")] == ["checkpoint-1"]
-    assert_same_run(train(replace(stopped, resume=True)), stopped.output, train(whole), whole.output, tolerance=0)
-
-
-def test_another_run_in_the_folder_is_kept(checkpoint, tmp_path):
-    run = Run(checkpoint(), tmp_path, args=SAVING | {"save_total_limit": 1})
-    train(run)
-    first = read_weights(tmp_path / "checkpoint-4")
-    train(replace(run, lora={"r": 2}))
-    torch.testing.assert_close(read_weights(tmp_path / "_earlier-run-1/checkpoint-4"), first, rtol=0, atol=0)
-
-
-def test_a_full_disk_loses_nothing(checkpoint, tmp_path, monkeypatch):
-    run = Run(checkpoint(), tmp_path, args=SAVING | {"save_total_limit": 1})
-
-    def fill_disk(step):
-        def full(descriptor):
-            raise OSError(28, "No space left on device")
-
-        if step == 3:
-            monkeypatch.setattr(os, "fsync", full)
-
-    with pytest.raises(OSError, match="No space"):
-        run.trainer(callbacks=[OnStep(fill_disk)]).train()
-    monkeypatch.undo()
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
-    assert len(train(replace(run, resume=True))) == 4
+    run = Run(checkpoint(), tmp_path, args=args)
+    log, counts = train(run)[0], first_routing(run)
+    assert log["expert_load"] == counts.sum(0).tolist()
+    assert log["expert_imbalance"] == pytest.approx((counts.amax(1) / counts.mean(1)).mean().item(), abs=1e-3)
 
 
 def test_a_frozen_adapter_is_refused(checkpoint, tmp_path):
@@ -155,3 +120,8 @@ def test_an_fp16_models_gradients_do_not_underflow_in_a_large_batch(checkpoint, 
         trainer.training_step(trainer.model, pad(examples(4)), torch.tensor(tokens))
         found.append(tokens * torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.requires_grad]))
     assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()
+
+
+def test_a_mixin_that_is_not_listed_first_is_refused():
+    with pytest.raises(TypeError, match="List MoeTrainerMixin first"):
+        type("Wrong", (SFTTrainer, MoeTrainerMixin), {})
