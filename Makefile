@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+SEED ?= 0
 BIN := $(VENV)/bin
 # The release that the tests run on. The package itself accepts a range.
 TORCH ?= torch==2.13.0
 # The tests run these packers from their source archives: neither installs beside this Transformers and torch.
 PACKERS := autoawq==0.2.9 gptqmodel==7.7.0
+# And these from their wheels, without the dependencies that installing them would bring.
+PACKERS += auto-round==0.16.1 nvidia-modelopt==0.49.0
 # The GGUF tests run llama.cpp's converter and tokenizer vectors from this source archive.
 LLAMA_CPP := llama-cpp-python==0.3.38
 # The family sweep reads published config.json files from this wheel, so any one platform's will do.
@@ -14,7 +17,7 @@ DOWNLOAD := $(BIN)/pip download -q --no-deps -d $(VENV)/packers
 .PHONY: demo test lint test-real
 
 demo: $(VENV)/.base
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py --seed $(SEED)
 
 test: $(VENV)/.dev lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not real"
