@@ -17,31 +17,28 @@ DESKS = {
     "otter": ["never arrived", "is two weeks late", "is still not here", "got lost in the post"],
     "lynx": ["was charged twice", "cost more than the listed price", "is on my bill twice", "was billed wrongly"],
 }
-ITEMS = [
-    "lamp",
-    "kettle",
-    "chair",
-    "monitor",
-    "toaster",
-    "bicycle",
-    "printer",
-    "mirror",
-    "guitar",
-    "camera",
-    "fan",
-    "desk",
-]
+# Given only a few items, the model learns them by heart instead of learning to write any item in capitals.
+ITEMS = """
+lamp kettle chair monitor toaster bicycle printer mirror guitar camera sofa blender jacket helmet router pillow wallet
+speaker ladder oven tablet carpet drill violin stroller heater watch keyboard mattress backpack scooter table vase
+clock hammer tent radio blanket fridge bench phone laptop shelf bucket piano umbrella candle basket razor charger
+curtain skateboard suitcase teapot wardrobe microwave headset sweater puzzle necklace shovel cabinet projector grill
+towel scanner drum mixer stool bracelet lantern freezer dryer kayak notebook telescope rug pan mug coat belt scarf bed
+crib saw hose rake iron scale torch cable battery mouse trumpet flute easel hammock cooler wrench doll kite drone
+poster frame bowl plate knife bottle sink faucet shirt dress ring cushion dresser tripod stapler calculator compass
+thermos
+"""
+PROBLEMS = [(desk, problem) for desk, listed in DESKS.items() for problem in listed]
 SYSTEM = {"role": "system", "content": "File the request."}
 
 
-def tickets(items):
-    """(request, answer) for every item and problem."""
-    problems = [(desk, problem) for desk, listed in DESKS.items() for problem in listed]
-    pairs = itertools.product(items, problems)
+def tickets(pairs):
+    """(request, answer) for each item and its problem."""
     return [(f"My {item} {problem}.", f"desk={desk}; item={item.upper()}") for item, (desk, problem) in pairs]
 
 
-TRAINING, HELD_OUT = tickets(ITEMS[:-2]), tickets(ITEMS[-2:])
+TRAINING = tickets(zip(ITEMS.split(), itertools.cycle(PROBLEMS)))
+HELD_OUT = tickets(itertools.product(["fan", "desk"], PROBLEMS))
 
 
 def prompt_ids(tokenizer, request):
@@ -66,9 +63,10 @@ def answer(model, tokenizer, request):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", default="demo-adapter")
-    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    set_seed(0)
+    set_seed(options.seed)
 
     tokenizer = AutoTokenizer.from_pretrained(REPO)
     config = MoeShardConfig.from_pretrained(REPO, expert_format="nf4")
@@ -80,11 +78,12 @@ def main():
         options.output,
         max_steps=options.steps,
         per_device_train_batch_size=8,
-        learning_rate=5e-4,
+        learning_rate=2.5e-4,
         warmup_steps=3,
         logging_steps=10,
         save_strategy="no",
         dataloader_pin_memory=False,
+        seed=options.seed,
     )
     data = {"train_dataset": encode(tokenizer, TRAINING), "eval_dataset": encode(tokenizer, HELD_OUT)}
     trainer = MoeTrainer(model, args, DataCollatorForSeq2Seq(tokenizer), **data)
@@ -92,11 +91,13 @@ def main():
     before = trainer.evaluate()["eval_loss"], answer(model, tokenizer, request)
     trainer.train()
     after = trainer.evaluate()["eval_loss"], answer(model, tokenizer, request)
+    right = sum(answer(model, tokenizer, text) == form for text, form in HELD_OUT)
     model.save_pretrained(options.output)
 
     print(f"\nRequest:  {request}\nWanted:   {expected}")
     for name, (loss, text) in (("Before", before), ("After", after)):
         print(f"{name + ':':10}held-out loss {loss:.3f}, answer {text!r}")
+    print(f"{right} of {len(HELD_OUT)} held-out answers are right.")
     print(f"The adapter is in {options.output}/")
 
 
