@@ -6,13 +6,13 @@ from transformers import AutoConfig
 from tests import sweep
 from tests.small_configs import published_config, small_config
 
-WAITING = "The attention's name and the loader's transpose are being replaced"
+WAITING = "The attention's name is being replaced"
 
 
 @pytest.fixture(scope="module", params=sweep.PUBLISHED)
 def saved(request, tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("published") / "model")
-    if "M3" in request.param or "-VL-" in request.param:
+    if "M3" in request.param:
         pytest.xfail(WAITING)
     return folder, sweep.write_stock(request.param, folder)
 
