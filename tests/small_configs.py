@@ -12,7 +12,7 @@ from tests.families import VOCABULARY
 
 LAYERS = 4
 SMALL = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model out_hidden_size intermediate_size moe_intermediate_size shared_intermediate_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size "
     "moe_hidden_size shared_experts_intermediate_size n_mel_bins mel_vocab_size text_hidden_size adapter_in_dim "
@@ -39,9 +39,12 @@ LIMITS = {
     8: "sliding_window sliding_window_size attention_chunk_size index_topk",
     4: "index_block_size index_kpool",
     2: "index_topk_blocks",
-    1.5: "swiglu_limit final_logit_softcapping",
+    1.5: "swiglu_limit",
 }
 SIZES = {name: size for table in (SMALL, LIMITS) for size, names in table.items() for name in names.split()}
+# What a head may do to the logits. Most default configs leave it off.
+HEAD_SWITCHES = {"logit_scale": 0.5, "logits_scaling": 3.0, "unpadded_vocab_size": VOCABULARY - 3}
+HEAD_SWITCHES |= {"final_logit_softcapping": 1.5, "logits_mup_width_multiplier": 2.0}
 # What a default config leaves unset or switched off, and sizes that must fit each other.
 PER_FAMILY = {
     "gemma4_text": {"enable_moe_block": True, "global_head_dim": 32, "num_global_key_value_heads": 1},
@@ -83,7 +86,6 @@ PER_FAMILY = {
         "attention_multiplier": 0.015625,
         "embedding_multiplier": 12.0,
         "residual_multiplier": 0.22,
-        "logits_scaling": 6.0,
         "tie_word_embeddings": True,
     },
     "zaya": {"num_experts_per_tok": 1},
@@ -118,6 +120,7 @@ def shrink(config):
         if isinstance(inner := getattr(config, key, None), PreTrainedConfig):
             fields[key] = shrink(inner).to_dict()
     fields |= {"num_key_value_heads": 2} if grouped else {}
+    fields |= {key: value for key, value in HEAD_SWITCHES.items() if key in fields}
     return type(config)(**fields | {"initializer_range": 0.1} | PER_FAMILY.get(config.model_type, {}))
 
 

@@ -6,6 +6,7 @@ A family passes if each of `CALLS` gives stock's result, with float and with NF4
 kept apart or refused. CI runs the published configs; the command adds the default config of every other family.
 """
 
+import logging
 import sys
 import tempfile
 import warnings
@@ -26,7 +27,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from hf_moe_shard.adapters import SavedAdapter
 from tests.families import adapt, batch, load, load_stock
 from tests.models.test_against_stock import gradients
-from tests.small_configs import PER_FAMILY, published_config, shrink, small_config
+from tests.small_configs import HEAD_SWITCHES, PER_FAMILY, published_config, shrink, small_config
 
 __all__ = ["PER_FAMILY", "shrink"]
 
@@ -51,6 +52,8 @@ PUBLISHED = [
 FORMATS = {"float": {}, "nf4": {"expert_format": "nf4", "nf4_block_size": 32}}
 # Longer than every shrunk window, and than the 64 tokens that linear attention takes at a time.
 BATCH = batch(rows=2, length=70)
+for ids in (BATCH["input_ids"], BATCH["labels"]):
+    ids.clamp_(max=HEAD_SWITCHES["unpadded_vocab_size"] - 1)
 IDS = BATCH["input_ids"]
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -77,7 +80,7 @@ def write_stock(name, folder):
 
 def adapted_pair(folder, auto, format):
     """(ours, stock), with the same adapter."""
-    ours = load(folder, **FORMATS[format])
+    ours = load(folder, auto=auto, **FORMATS[format])
     stock = load_stock(folder, like=ours, auto=auto)
     ours = adapt(ours)
     ours.save_pretrained(f"{folder}-adapter")
@@ -93,11 +96,24 @@ def adapted_pair(folder, auto, format):
 
 
 @torch.enable_grad()
-def padded_step(model):
+def padded_step(model, **options):
     torch.manual_seed(0)
-    output = model.train()(**BATCH, use_cache=False)
+    model.zero_grad()
+    output = model.train()(**BATCH, use_cache=False, **options)
     output.loss.backward()
     return {"loss": output.loss, "logits": output.logits[BATCH["attention_mask"].bool()], **gradients(model)}
+
+
+def router_loss(model):
+    return padded_step(model, output_router_logits=True)
+
+
+def checkpointed_step(model):
+    model.activation_checkpointing_enable()
+    try:
+        return padded_step(model)
+    finally:
+        model.activation_checkpointing_disable()
 
 
 def logits_to_keep(model):
@@ -123,16 +139,18 @@ def generate_batch(model):
     return torch.tensor([reply.generated_tokens for _, reply in sorted(replies.items())]).view(2, 3)
 
 
-CALLS = [padded_step, logits_to_keep, cached_decoding, generate_batch]
+# Stock cannot make these for every family: `generate_batch`, for one, knows neither linear nor indexed attention.
+OPTIONAL = [router_loss, checkpointed_step, generate_batch]
+CALLS = [padded_step, logits_to_keep, cached_decoding, *OPTIONAL]
 
 
 @torch.no_grad()
 def compare(call, ours, stock):
-    """Returns False for `generate_batch` where stock has none, as with linear or indexed attention."""
+    """Returns False for an optional call that stock cannot make."""
     try:
         expected = call(stock.eval())
     except Exception:
-        if call is not generate_batch:
+        if call not in OPTIONAL:
             raise
         return False
     torch.testing.assert_close(call(ours.eval()), expected, **CLOSE)
@@ -189,7 +207,7 @@ def unpublished():
 
 def main(*names):
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(50)
+    logging.disable()
     transformers.logging.disable_progress_bar()
     failed = False
     for name in names or PUBLISHED + unpublished():

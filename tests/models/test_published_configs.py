@@ -6,14 +6,10 @@ from transformers import AutoConfig
 from tests import sweep
 from tests.small_configs import published_config, small_config
 
-WAITING = "The attention's name is being replaced"
-
 
 @pytest.fixture(scope="module", params=sweep.PUBLISHED)
 def saved(request, tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("published") / "model")
-    if "M3" in request.param:
-        pytest.xfail(WAITING)
     return folder, sweep.write_stock(request.param, folder)
 
 
@@ -28,8 +24,6 @@ def test_float_experts(saved):
 
 @pytest.mark.parametrize("call", sweep.CALLS)
 def test_nf4_experts(pair, call):
-    if call is sweep.generate_batch:
-        pytest.xfail(WAITING)
     if not sweep.compare(call, *pair):
         pytest.skip("stock cannot make this call")
 
