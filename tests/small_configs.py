@@ -57,7 +57,7 @@ PER_FAMILY = {
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 130},
     "qwen3_omni_moe_audio_encoder": {"encoder_attention_heads": 4, "encoder_layers": 1, "encoder_ffn_dim": 64},
     "inkling_vision": {"patch_size": 4},
-    "dots3_note_text": {"head_dim": 32},
+    "dots3_note_text": {"head_dim": 32, "per_layer_config": {2: {"kv_lora_rank": 64}, 3: {"kv_lora_rank": 64}}},
     "dots1": {"n_shared_experts": 1},
     "glm4v_moe_text": {
         "rope_parameters": {
