@@ -14,16 +14,11 @@ from ..experts import Experts
 from ..formats import NF4
 from ..models.pooling_mark import stock_loads
 from ..models.structure import stored_matrices
-from .contract import Contract
+from .contract import Contract, needed_changes
+from .merging import STOCK_DIFFERS
 
 CARD_FILE, PICTURE_FILE = "README.md", "routing.svg"
 _MARK = "<!-- Written by hf-moe-shard."
-_TASKS = {
-    "ForCausalLM": ("AutoModelForCausalLM", "text-generation"),
-    "ForSequenceClassification": ("AutoModelForSequenceClassification", "text-classification"),
-    "ForConditionalGeneration": ("AutoModelForCausalLM", "text-generation"),
-    "": ("AutoModel", "feature-extraction"),
-}
 
 
 @dataclass
@@ -42,19 +37,21 @@ def is_ours(card: Path) -> bool:
 def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder: str | None = None) -> None:
     """`name` is the adapter's Hub id or its folder's name."""
     record: TrainingRecord = getattr(base, "training_record", TrainingRecord())
-    auto_class, task = next(value for ending, value in _TASKS.items() if type(base).__name__.endswith(ending))
-    if base.config.is_encoder_decoder:
-        auto_class = "AutoModelForSeq2SeqLM"
-    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", contract["base_id"], re.ASCII) is not None
-    rows = Counter(
-        (
-            ".".join(matrix.split(".")[-3:]).removesuffix(".weight"),
-            _format_name(t["format"]),
-            t["rank"],
-            f"{t['scale']:.4g}",
+    if hasattr(base, "score"):
+        auto_class, task = "AutoModelForSequenceClassification", "text-classification"
+    elif base.get_output_embeddings() is None:
+        auto_class, task = "AutoModel", "feature-extraction"
+    else:
+        auto_class, task = (
+            f"AutoModelFor{'Seq2Seq' if base.config.is_encoder_decoder else 'Causal'}LM",
+            "text-generation",
         )
-        for matrix, t in ((re.sub(r"^.*?\.\d+\.", "", matrix), t) for matrix, t in contract["targets"].items())
-    )
+    on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", contract["base_id"], re.ASCII) is not None
+    rows: Counter[tuple] = Counter()
+    for matrix, target in contract["targets"].items():
+        short, format = ".".join(re.sub(r"^.*?\.\d+\.", "", matrix).split(".")[-3:]), target["format"]
+        stored = format.get("dtype") or format.get("type") or format["name"]
+        rows[short.removesuffix(".weight"), stored, target["rank"], f"{target['scale']:.4g}"] += 1
     template = jinja2.Template(files(__package__).joinpath("card_template.md").read_text(encoding="utf-8"))
     text = template.render(
         name=_as_text(name.rpartition("/")[2]),
@@ -63,13 +60,13 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder
         auto_class=auto_class,
         base_literal=repr(contract["base_id"]),
         adapter_literal=repr(name) + (f", subfolder={subfolder!r}" if subfolder else ""),
-        vocabulary=base.loaded_embeddings.known_changed(base.config) and base.config.get_text_config().vocab_size,
+        vocabulary=base.loaded_embeddings.resized(base.config) and base.config.get_text_config().vocab_size,
         options="".join(f", {key}={value!r}" for key, value in _loading_options(base, contract, on_hub).items()),
         on_hub=on_hub,
         stock_loads=stock_loads(contract),
-        figures={
-            label: f"{value:,}" if isinstance(value, int) else f"{value:.4g}" for label, value in record.figures.items()
-        },
+        stock_differs=STOCK_DIFFERS.get(base.config.model_type),
+        changes=needed_changes(contract["config"]),
+        figures={label: f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for label, x in record.figures.items()},
         picture=record.picture and PICTURE_FILE,
     )
     lineage = {"base_model": contract["base_id"], "base_model_relation": "adapter"} if on_hub else {}
@@ -80,7 +77,7 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder
 
 
 def _loading_options(base: Any, contract: Contract, on_hub: bool) -> dict[str, Any]:
-    chosen = {"revision": contract["base_revision"] if on_hub else None}
+    chosen = {"revision": contract["base_revision"] if on_hub else None, "gguf_file": contract["gguf_file"]}
     if contract["base_subfolder"] != ".":
         chosen["subfolder"] = contract["base_subfolder"]
     chosen |= {name: getattr(base.config, name) for name in ("expert_format", "dense_format")}
@@ -89,14 +86,9 @@ def _loading_options(base: Any, contract: Contract, on_hub: bool) -> dict[str, A
         if isinstance(format := module.layouts[attribute][0], NF4):
             chosen["expert_format" if isinstance(module, Experts) else "dense_format"] = "nf4"
             chosen |= {f"nf4_{key}": value for key, value in asdict(format).items() if value != getattr(NF4, key)}
-    chosen |= {"gguf_file": contract["gguf_file"], **contract["config"]}
     if hasattr(base, "score"):
         chosen |= {"num_labels": base.config.num_labels, "pooling": base.config.pooling}
     return {name: value for name, value in chosen.items() if value not in (None, "auto")}
-
-
-def _format_name(format: dict[str, Any]) -> str:
-    return format.get("dtype") or format.get("type") or format["name"]
 
 
 def _as_text(text: str) -> str:

@@ -1,10 +1,9 @@
 """`ExpertLoraConfig`, and turning any LoRA config into explicit, checked targets."""
 
 import copy
-import json
-import os
 import re
 from dataclasses import dataclass, fields
+from statistics import mode
 from typing import Any
 
 import torch
@@ -13,11 +12,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
 from ..experts import Stored
-from ..files import staged
-from ..models import pooling_mark
 from ..models.structure import attention_linears, body_linears, experts_of, routers_of, stock_name
-
-CONFIG_FILE = "adapter_config.json"
 
 _EXPERT_ALIASES = {"experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 _VARIANTS = (
@@ -28,29 +23,19 @@ _VARIANTS = (
 
 @dataclass
 class ExpertLoraConfig(LoraConfig):
-    """A LoRA on every expert and on attention. `[]` for `target_parameters` or `target_modules` omits that part."""
+    """A LoRA on every expert and on attention. It takes all that `peft.LoraConfig` does.
+
+    Args:
+        target_modules: The dense layers to adapt: attention by default, `"all-linear"` for all, `[]` for none.
+        target_parameters: The experts' matrices to adapt: all by default, `[]` for none.
+        expert_r: The experts' rank, if not `r`.
+        expert_lora_alpha: The experts' alpha, if not `lora_alpha`.
+        target_router: Whether to adapt the routers too.
+    """
 
     expert_r: int | None = None
-    """The experts' rank, if not `r`."""
     expert_lora_alpha: float | None = None
-    """The experts' alpha, if not `lora_alpha`."""
     target_router: bool = False
-
-    def save_pretrained(self, save_directory: str | os.PathLike, **kwargs: Any) -> None:
-        with staged(save_directory) as stage:
-            (stage / CONFIG_FILE).write_text(stock_json(self), encoding="utf-8")
-
-
-def stock_json(config: LoraConfig, contract: dict[str, Any] | None = None) -> str:
-    """The `adapter_config.json` for stock PEFT."""
-    known = {field.name for field in fields(LoraConfig)}
-    saved = {key: value for key, value in config.to_dict().items() if key in known} | {"inference_mode": True}
-    if config.target_parameters:
-        # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
-        saved["lora_dropout"] = 0.0
-    if config.task_type == "SEQ_CLS":
-        saved = pooling_mark.marked(saved | {"task_type": "SEQ_CLS"}, ("task_type",), contract or {})
-    return json.dumps(saved, indent=2, sort_keys=True, default=sorted) + "\n"
 
 
 def unsupported_feature(config: LoraConfig) -> str | None:
@@ -90,7 +75,11 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
         wanted += [f"{name}.weight" for name in routers if name not in linear]
         modules = modules if isinstance(modules, str) else set(modules) | _suffixes(linear, module_names)
     # PEFT applies layers_to_transform and exclude_modules to modules only.
-    wanted = [name for name in wanted if _selects(config, name.rpartition(".")[2:], name, anywhere=True)]
+    leaves, excluded = {name.rpartition(".")[2] for name in wanted}, config.exclude_modules
+    if excluded and not isinstance(excluded, str):
+        excluded = {*excluded, *(f"{module}.{leaf}" for module in excluded for leaf in leaves)}
+    trial = changed(config, target_modules=leaves, exclude_modules=excluded)
+    wanted = [name for name in wanted if check_target_module_exists(trial, name)]
     parameter_names = [stock_name(name) for name, _ in model.named_parameters()]
     config.target_modules = modules
     config.target_parameters = sorted({*(parameters or ()), *_suffixes(wanted, parameter_names)})
@@ -102,6 +91,22 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
     return config
 
 
+def with_targets(config: LoraConfig, sizes: dict[str, tuple[int, float]], model: nn.Module) -> LoraConfig:
+    """A plain copy that adapts just the matrices named in `sizes`, each with its rank and scale."""
+    routers = {f"{name}.weight" for name, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
+    parameters = sorted(name for name in sizes if name in routers or not name.endswith(".weight"))
+    targets = {name if name in parameters else name.removesuffix(".weight"): size for name, size in sizes.items()}
+    rank, scale = mode(sizes.values())
+    unusual = {re.escape(name): size for name, size in targets.items() if size != (rank, scale)}
+    plain = LoraConfig(**{field.name: getattr(config, field.name) for field in fields(LoraConfig)})
+    plain.target_modules, plain.target_parameters = targets.keys() - parameters, parameters or None
+    plain.layers_to_transform = plain.layers_pattern = plain.exclude_modules = None
+    plain.r, plain.lora_alpha, plain.use_rslora = rank, rank * scale, False
+    plain.rank_pattern = {pattern: r for pattern, (r, _) in unusual.items()}
+    plain.alpha_pattern = {pattern: r * multiplier for pattern, (r, multiplier) in unusual.items()}
+    return plain
+
+
 def check_targets(config: LoraConfig, model: nn.Module) -> None:
     """Refuse, before anything is attached, a config that would train less than it says or train wrongly."""
     if config.bias != "none":
@@ -110,32 +115,22 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
         raise ValueError("layer_replication is not supported on a MoeShardConfig model")
     modules = {stock_name(name): module for name, module in model.named_modules() if "lora_" not in name}
     parameters = [stock_name(name) for name, _ in model.named_parameters()]
+    saved_whole = tuple(config.modules_to_save or ())
     for name, module in modules.items():
-        if name.endswith(tuple(config.modules_to_save or ())) and any(
-            p.dtype == torch.uint8 for p in module.parameters()
-        ):
+        if name.endswith(saved_whole) and any(p.dtype == torch.uint8 for p in module.parameters()):
             raise ValueError(f"{name} is packed, so it cannot be trained whole: adapt it, or load it as float")
     tied = {stock_name(name).rpartition(".")[0] for name in getattr(model, "all_tied_weights_keys", ())}
-    if config.trainable_token_indices and any(name.endswith(tuple(config.modules_to_save or ())) for name in tied):
+    if config.trainable_token_indices and any(name.endswith(saved_whole) for name in tied):
         raise ValueError(
             "PEFT cannot train single tokens beside a whole head that is tied to the embeddings. TRL asks for both "
             "when chat_template_path names a model: give it a .jinja file instead"
         )
-    names = [config.target_modules] if isinstance(config.target_modules, str) else config.target_modules or ()
-    unexcluding = copy.copy(config)
-    unexcluding.exclude_modules = None
-    matches = {
-        target: [
-            name
-            for name in modules
-            if _selects(unexcluding, target if target is config.target_modules else [target], name)
-        ]
-        for target in names
-    }
-    matches |= {
-        target: [name for name in parameters if f".{name}".endswith(f".{target}")]
-        for target in config.target_parameters or ()
-    }
+    given, matches = config.target_modules or (), {}
+    for target in [given] if isinstance(given, str) else given:
+        trial = changed(config, target_modules=target if target is given else [target], exclude_modules=None)
+        matches[target] = [name for name in modules if check_target_module_exists(trial, name)]
+    for target in config.target_parameters or ():
+        matches[target] = [name for name in parameters if f".{name}".endswith(f".{target}")]
     feature, matrices = unsupported_feature(config), _expert_matrices(model)
     adapted = {name for found in matches.values() for name in found}
     # PEFT turns such a name into the experts' parameter, and may leave it among the modules too.
@@ -147,9 +142,7 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
             "ExpertLoraConfig() adapts the experts and attention without naming them."
         )
 
-    for name in sorted(
-        name for name in adapted if name not in modules or _selects(config, config.target_modules, name)
-    ):
+    for name in sorted(name for name in adapted if name not in modules or check_target_module_exists(config, name)):
         owner, _, attribute = (f"{name}.weight" if name in modules else name).rpartition(".")
         module = modules[owner]
         packed = isinstance(module, Stored) and attribute in module.layouts and module.is_packed(attribute)
@@ -163,12 +156,9 @@ def _expert_matrices(model: nn.Module) -> list[str]:
     return [f"{name}.{matrix}" for name, experts in experts_of(model).items() for matrix in experts.layouts]
 
 
-def _selects(config: LoraConfig, targets: Any, name: str, anywhere: bool = False) -> bool:
-    trial = copy.copy(config)
-    trial.target_modules = targets
-    if anywhere and (excluded := config.exclude_modules) and not isinstance(excluded, str):
-        trial.exclude_modules = {*excluded, *(f"{module}.{targets[0]}" for module in excluded)}
-    return bool(check_target_module_exists(trial, name))
+def changed(config: LoraConfig, **changes: Any) -> LoraConfig:
+    vars(config := copy.copy(config)).update(changes)
+    return config
 
 
 def _suffixes(wanted: list[str], everything: list[str]) -> set[str]:

@@ -16,11 +16,10 @@ from ..models.checkpoints.gguf.config import FAMILIES
 from ..models.checkpoints.gguf.tensors import layer_names, rotary_order
 from ..models.structure import routers_of
 from . import layers
-from .config import CONFIG_FILE, unsupported_feature
-from .contract import adapted_layers
-from .folder import WEIGHTS_FILE
+from .config import unsupported_feature
+from .folder import CONFIG_FILE, WEIGHTS_FILE
 from .per_expert import PREFIX
-from .saving import file_keys
+from .saving import embeddings_changed, file_keys
 
 _NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
@@ -36,9 +35,9 @@ class _Matrix(NamedTuple):
 
 def _matrices(model: PeftModel, target: str) -> Iterator[_Matrix]:
     """Gate and up apart, each with the A that they share."""
-    config, adapted = model.peft_config["default"], dict(adapted_layers(model, "default"))
-    extra = [key for key in file_keys(model, "default", False) if ".lora_A." not in key and ".lora_B." not in key]
-    extra += ["changed embeddings"] if model.loaded_embeddings.known_changed(model.config) else []
+    config, adapted = model.peft_config["default"], dict(layers.adapted_layers(model, "default"))
+    extra = [key for key in file_keys(model, "default") if ".lora_A." not in key and ".lora_B." not in key]
+    extra += ["changed embeddings"] if embeddings_changed(model, "default") else []
     if feature := unsupported_feature(config) or (extra and extra[0].removeprefix(PREFIX)):
         raise ValueError(f"{target} cannot load {feature} from an adapter: merge it instead")
     for name, layer in adapted.items():

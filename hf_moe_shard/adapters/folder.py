@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from ..models import pooling_mark
+from ..upstream import Private
 from . import contract
-from .config import CONFIG_FILE, stock_json
 from .contract import AdapterError, Contract
 
-WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG_BYTES = 16 << 20
+_RAISES_IF_MISSING = Private("transformers.utils.hub", "_raise_exceptions_for_missing_entries")
 
 
 class OtherMethodError(AdapterError):
@@ -65,12 +66,21 @@ class SavedAdapter:
         folder.mkdir(exist_ok=True)
         metadata = {"format": "pt"} | ({contract.METADATA_KEY: json.dumps(self.contract)} if self.contract else {})
         save_file(self.tensors, folder / WEIGHTS_FILE, metadata)
-        (folder / CONFIG_FILE).write_text(stock_json(self.config, self.contract), encoding="utf-8")
+        own = self.config.to_dict()
+        fields = {key: own[key] for key in LoraConfig().to_dict()}
+        # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
+        fields |= {"inference_mode": True} | ({"lora_dropout": 0.0} if self.config.target_parameters else {})
+        if self.config.task_type == "SEQ_CLS":
+            fields = pooling_mark.marked(fields | {"task_type": "SEQ_CLS"}, ("task_type",), self.contract or {})
+        (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2, sort_keys=True, default=sorted) + "\n")
+
+
+def find_file(source: str | os.PathLike, name: str, **hub_options: Any) -> str | None:
+    return cached_file(os.fspath(source), name, **{_RAISES_IF_MISSING.name: False}, **hub_options)
 
 
 def _locate(source: str | os.PathLike, name: str, hub_options: dict[str, Any]) -> Path:
-    path = cached_file(os.fspath(source), name, _raise_exceptions_for_missing_entries=False, **hub_options)
-    if path is None:
+    if (path := find_file(source, name, **hub_options)) is None:
         pickled = " Pickled adapters (adapter_model.bin) are never loaded." if name == WEIGHTS_FILE else ""
         raise AdapterError(f"{source} has no {name}.{pickled}")
     return Path(path)

@@ -1,71 +1,72 @@
-"""Where we enter PEFT. Each hook passes any other model straight to the stock code."""
+"""Where we enter PEFT, which has no plugin interface. Any model but ours goes straight to the stock code."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
+from inspect import signature
 from typing import Any
 
 from peft import PEFT_TYPE_TO_TUNER_MAPPING, PeftModel, PeftType
 from peft.utils import hotswap
-from torch.nn.modules.module import _IncompatibleKeys
+from torch import nn
 
+from ..experts.derived import Mixin, adopt
 from ..models import MoeShardModel
-from ..models.config import HUB_ARGUMENTS
 from .folder import OtherMethodError
 from .hub import push_adapters
 from .loading import load_adapter
 from .saving import save_adapters
-from .tuner import ExpertLoraModel, LoraDispatch
+from .tuner import ExpertLoraModel, LoraDispatch, holds_our_model
+
+# These say where tensors are kept on the way. `AutoPeftModel` passes on the base's dtype, which PEFT ignores too.
+_SAME_RESULT = ("torch_device", "device_map", "low_cpu_mem_usage", "ephemeral_gpu_offload", "dtype", "torch_dtype")
 
 
-def has_our_adapters(model: Any) -> bool:
-    tuner = model.base_model if isinstance(model, PeftModel) else None
-    return isinstance(tuner, ExpertLoraModel) and isinstance(tuner.model, MoeShardModel)
+class AdaptedModel(Mixin):
+    """What a `PeftModel` with a LoRA on one of our models does differently."""
+
+    save_pretrained, push_to_hub = save_adapters, push_adapters
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        _load(PeftModel.load_adapter, self, *args, **kwargs)
+        return nn.Module().load_state_dict({})  # The report that all keys matched.
 
 
-def _redirect(name: str, ours: Callable) -> None:
-    stock = getattr(PeftModel, name)
-
-    @wraps(stock)
-    def method(self: PeftModel, *args: Any, **kwargs: Any) -> Any:
-        return (ours if has_our_adapters(self) else stock)(self, *args, **kwargs)
-
-    setattr(PeftModel, name, method)
-
-
-def _load(model: Any, model_id: str, adapter_name: str = "default", is_trainable: bool = False, **kwargs: Any) -> Any:
-    if unsupported := [name for name in ("config", "key_mapping", "ignore_mismatched_sizes") if kwargs.get(name)]:
-        raise ValueError(f"{unsupported[0]}= is not supported on this model; call hf_moe_shard.load_adapter")
-    options = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "base_id", "allow_changed") if kwargs.get(name)}
-    return load_adapter(model, model_id, adapter_name=adapter_name, is_trainable=is_trainable, **options)
+def _load(stock: Callable, *args: Any, **kwargs: Any) -> PeftModel:
+    """Call our `load_adapter` with the arguments meant for `stock`. It refuses those that it does not know."""
+    given = signature(stock).bind_partial(*args, **kwargs).arguments
+    given |= given.pop("kwargs", {})
+    model, source = given.pop(next(iter(given))), given.pop("model_id")
+    if given.pop("strict_adapter_check", "error") not in ("warn", "error"):
+        raise ValueError("strict_adapter_check cannot be turned off: an adapter that does not fit is always refused")
+    asked = {name for name, value in given.items() if value and name not in _SAME_RESULT} | {"autocast_adapter_dtype"}
+    return load_adapter(model, source, **{name: given[name] for name in asked & given.keys()})
 
 
-def _load_another(model: PeftModel, *args: Any, **kwargs: Any) -> _IncompatibleKeys:
-    _load(model, *args, **kwargs)
-    return _IncompatibleKeys([], [])
-
-
+@cache
 def install() -> None:
-    PEFT_TYPE_TO_TUNER_MAPPING[PeftType.LORA] = LoraDispatch
-    _redirect("save_pretrained", save_adapters)
-    _redirect("push_to_hub", push_adapters)
-    _redirect("load_adapter", _load_another)
-    stock = PeftModel.from_pretrained.__func__
+    stock_init, stock_load = PeftModel.__init__, PeftModel.from_pretrained.__func__
+    stock_swap = hotswap.hotswap_adapter_from_state_dict
 
-    @wraps(stock)
+    @wraps(stock_init)
+    def init(self: PeftModel, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, *args, **kwargs)
+        if isinstance(self.base_model, ExpertLoraModel) and isinstance(self.base_model.model, MoeShardModel):
+            adopt(self, AdaptedModel)
+
+    @wraps(stock_load)
     def from_pretrained(cls: type, model: Any, *args: Any, **kwargs: Any) -> PeftModel:
+        # Stock would change the model before it has checked the adapter.
         if isinstance(model, MoeShardModel):
             with suppress(OtherMethodError):
-                return _load(model, *args, **kwargs)
-        return stock(cls, model, *args, **kwargs)
+                return _load(stock_load.__get__(cls), model, *args, **kwargs)
+        return stock_load(cls, model, *args, **kwargs)
 
-    PeftModel.from_pretrained = classmethod(from_pretrained)
-    swap = hotswap.hotswap_adapter_from_state_dict
-
-    @wraps(swap)
-    def hotswap_unless_ours(model: Any, *args: Any, **kwargs: Any) -> None:
-        if has_our_adapters(getattr(model, "_orig_mod", model)):
+    @wraps(stock_swap)
+    def swap(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if holds_our_model(model):
             raise NotImplementedError("To swap this model's adapter in place, call hf_moe_shard.load_adapter on it")
-        swap(model, *args, **kwargs)
+        stock_swap(model, *args, **kwargs)
 
-    hotswap.hotswap_adapter_from_state_dict = hotswap_unless_ours
+    PEFT_TYPE_TO_TUNER_MAPPING[PeftType.LORA], hotswap.hotswap_adapter_from_state_dict = LoraDispatch, swap
+    PeftModel.__init__, PeftModel.from_pretrained = init, classmethod(from_pretrained)

@@ -1,7 +1,6 @@
 """PEFT layers that hand their factors, unmerged, to the layer they wrap."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,12 +9,14 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ..experts import Experts, Lora
+from ..experts import Experts, Lora, Stored
+from ..models.structure import stock_name
 from ..parallel import local_shape
+from ..upstream import peft
+from .config import changed
 
 FILLED_FROM_FILE = "_filled_from_file"
 """Set on a config while its adapter is attached only to be overwritten."""
-SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
 
 
 class ExpertFactor(nn.Module):
@@ -37,9 +38,6 @@ class ExpertFactor(nn.Module):
             return stock.unflatten(0, (self.total_experts, -1))
         return stock.unflatten(1, (-1, self.total_experts)).permute(2, 0, 1)
 
-    def to_stock(self, factors: Tensor) -> Tensor:
-        return stock_layout(factors, self.is_a)
-
     def extra_repr(self) -> str:
         return str(list(self.weight.shape))
 
@@ -47,6 +45,18 @@ class ExpertFactor(nn.Module):
 def stock_layout(factors: Tensor, is_a: bool) -> Tensor:
     # B as a plain transpose, which torch copies in cache-sized blocks.
     return factors.flatten(0, 1) if is_a else factors.flatten(1).T.contiguous().view(factors.shape[1], -1)
+
+
+def expert_factors(model: nn.Module) -> dict[str, ExpertFactor]:
+    """The expert factors of all adapters, by parameter name."""
+    return {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, ExpertFactor)}
+
+
+def adapted_layers(model: nn.Module, adapter: str) -> Iterator[tuple[str, Any]]:
+    """Each LoRA layer of `adapter`, under the stock name of the matrix that it adapts."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, lora.LoraLayer) and adapter in layer.lora_A:
+            yield f"{stock_name(name)}.{getattr(layer, 'parameter_name', 'weight')}", layer
 
 
 def active_factors(layer: lora.LoraLayer) -> list[Lora]:
@@ -68,12 +78,10 @@ def is_plain(layer: Any) -> bool:
     return isinstance(layer, Linear | ParamWrapper) and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
-def refuse_packed_merge(layer: Any, attribute: str) -> None:
-    base = layer.get_base_layer()
-    if local_shape(getattr(base, attribute)) != getattr(base, attribute).shape or getattr(base, "exchange", None):
-        raise ValueError(SHARDED_MERGE)
-    if hasattr(base, "layouts") and base.is_packed(attribute):
-        raise ValueError("An adapter cannot be merged into packed weights in place; use merge_and_unload()")
+def is_packed(layer: Any) -> bool:
+    """Whether this is a LoRA layer on a packed matrix."""
+    base = layer.get_base_layer() if isinstance(layer, lora.LoraLayer) else None
+    return isinstance(base, Stored) and base.is_packed(getattr(layer, "parameter_name", "weight"))
 
 
 class Linear(lora.Linear):
@@ -86,25 +94,21 @@ class Linear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         return self.base_layer(x, active_factors(self), **kwargs)
 
-    def merge(self, *args: Any, **kwargs: Any) -> None:
-        refuse_packed_merge(self, "weight")
-        super().merge(*args, **kwargs)
-
 
 class ParamWrapper(lora.ParamWrapper):
     """Adapts one matrix of an experts module, or a router. PEFT recognises these layers by this class name."""
 
     def __init__(self, base_layer: nn.Module, adapter_name: str, config: LoraConfig, **kwargs: Any) -> None:
-        super().__init__(base_layer, adapter_name, config=_without_dropout(config), **kwargs)
+        super().__init__(base_layer, adapter_name, config=changed(config, lora_dropout=0.0), **kwargs)
         self._set_dropout(adapter_name, config)
 
-    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+    @peft.IN_OUT_FEATURES.override
+    def features(self, stock: Callable, module: nn.Module) -> tuple[int, ...]:
+        self.num_experts = module.total_experts if isinstance(module, Experts) else 1
+        peft.PARAMETER_NDIM.set(self, 3 if isinstance(module, Experts) else 2)
         if not isinstance(module, Experts):
-            self.num_experts, self._param_ndim = 1, 2
-            outputs, inputs = local_shape(self.get_param())
-            return inputs, outputs
+            return local_shape(self.get_param())[::-1]
         shape = module.layouts[self.parameter_name][1]
-        self.num_experts, self._param_ndim = module.total_experts, 3
         # PEFT takes the stored order, and swaps it unless the family is transposed.
         return (shape.inputs, shape.outputs) if module.is_transposed else (shape.outputs, shape.inputs)
 
@@ -113,7 +117,7 @@ class ParamWrapper(lora.ParamWrapper):
         # Drawing every expert's start, as stock does, makes a seeded run the same on any layout of ranks.
         skips_start = isinstance(base, Experts) and getattr(config, FILLED_FROM_FILE, False)
         with torch.device("meta") if skips_start else nullcontext():
-            super().update_layer(adapter_name, r, lora_alpha, _without_dropout(config), **kwargs)
+            super().update_layer(adapter_name, r, lora_alpha, changed(config, lora_dropout=0.0), **kwargs)
         self._set_dropout(adapter_name, config)
         if isinstance(base, Experts):
             for side in (self.lora_A, self.lora_B):
@@ -126,7 +130,7 @@ class ParamWrapper(lora.ParamWrapper):
     def forward(
         self, x: Tensor, *args: Any, adapters: Mapping[str, Sequence[Lora]] | None = None, **kwargs: Any
     ) -> Any:
-        self._check_forward_args(x, *args, **kwargs)
+        peft.CHECK_FORWARD_ARGS.of(self)(x, *args, **kwargs)
         if active := active_factors(self):
             adapters = {**(adapters or {}), self.parameter_name: active}
         return self.base_layer(x, *args, adapters=adapters or {}, **kwargs)
@@ -135,13 +139,3 @@ class ParamWrapper(lora.ParamWrapper):
         a, b, scale, _ = factors(self, adapter_name)
         delta = b.float() @ a.float() * scale
         return delta.mT if getattr(self.get_base_layer(), "is_transposed", False) else delta
-
-    def merge(self, *args: Any, **kwargs: Any) -> None:
-        refuse_packed_merge(self, self.parameter_name)
-        super().merge(*args, **kwargs)
-
-
-def _without_dropout(config: LoraConfig) -> LoraConfig:
-    config = copy.copy(config)
-    config.lora_dropout = 0.0
-    return config

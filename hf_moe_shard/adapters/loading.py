@@ -1,14 +1,14 @@
 """From a folder to a model's adapter. Everything is checked on an empty twin before the model is touched."""
 
 import copy
-import json
 import os
 from collections.abc import Collection
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
 from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
+from peft.tuners.tuners_utils import cast_adapter_dtype
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
@@ -16,16 +16,15 @@ from ..experts.derived import derive
 from ..garbage import collection_paused
 from ..models import MoeShardModel
 from ..models.base_id import stated_base_id
+from ..models.config import HUB_ARGUMENTS
 from ..models.embeddings import same_values
-from ..models.structure import stock_name
 from ..parallel import Whole, local_shape
 from . import contract
-from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError, Contract
+from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError
 from .folder import SavedAdapter
-from .layers import FILLED_FROM_FILE
+from .layers import FILLED_FROM_FILE, adapted_layers, expert_factors
 from .per_expert import fused
-from .saving import file_keys
-from .tuner import expert_factors
+from .saving import embedding_keys, file_keys, unwrapped
 
 
 @collection_paused()
@@ -37,163 +36,113 @@ def load_adapter(
     base_id: str | None = None,
     adapter_name: str = "default",
     allow_changed: Collection[str] = (),
+    autocast_adapter_dtype: bool | None = None,
     **hub_options: Any,
 ) -> PeftModel:
-    """Load an adapter, from a folder or a Hub id, onto a base model or beside a PEFT model's other adapters.
+    """Load a LoRA adapter. One that does not fit raises `AdapterError` and leaves the model as it was.
 
-    `base_id` says which base the model is, where its own name does not. `allow_changed` lists contract fields that
-    may differ although training goes on. `hub_options` are `revision`, `token`, `subfolder` and the like.
+    Args:
+        model: A base model loaded with `MoeShardConfig`, or a `PeftModel` over one.
+        adapter: A folder or a Hub id.
+        is_trainable: Whether to go on training it.
+        base_id: Which base the model is, where its own name does not say.
+        adapter_name: Its name beside the model's other adapters. One that has this name is replaced.
+        allow_changed: Fields of the contract that may differ, such as `"format"` or `"config"`.
+        autocast_adapter_dtype: True for fp32 factors, False for the model's dtype. By default they stay as trained.
+        **hub_options: `revision`, `token`, `subfolder` and the like.
     """
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    name, exists = adapter_name, adapter_name in getattr(model, "peft_config", ())
     if not isinstance(base, MoeShardModel):
         raise TypeError("load_adapter needs a model loaded with config=MoeShardConfig.from_pretrained(...)")
     if base is model and hasattr(base, "peft_config"):
         raise ValueError("This model already has adapters: pass the PeftModel that get_peft_model or load_adapter gave")
     if base_id is not None and not base_id.strip():
         raise ValueError("base_id must not be empty")
-    if refused := set(allow_changed) - (set(FIELDS_TO_RESUME) - set(FIELDS_TO_USE)):
-        raise ValueError(f"allow_changed takes {FIELDS_TO_RESUME[len(FIELDS_TO_USE) :]}, not {sorted(refused)}")
+    if refused := set(allow_changed) - set(contract.FIELDS_TO_ALLOW):
+        raise ValueError(f"allow_changed takes {contract.FIELDS_TO_ALLOW}, not {sorted(refused)}")
+    if unknown := hub_options.keys() - HUB_ARGUMENTS:
+        raise ValueError(f"{min(unknown)}= is not supported when loading an adapter onto this model")
 
     read = adapter if isinstance(adapter, SavedAdapter) else SavedAdapter.read(adapter, **hub_options)
     saved, source = fused(read, base), f"The adapter {read.source}"
-    config = _config_for(saved, is_trainable)
-    exists = adapter_name in getattr(model, "peft_config", ())
+    # An adapter made elsewhere has only the name of its base. Stock classifiers read the last token.
+    stated = stated_base_id(saved.config.base_model_name_or_path or "", base.base_id)
+    terms = saved.contract or {"base_id": stated, "pooling": "last", "targets": {}}
     required = set(FIELDS_TO_RESUME if is_trainable else FIELDS_TO_USE) - set(allow_changed)
-    if exists:
-        # The layers keep their own scale, so a file with another would be misapplied.
-        required |= {"rank", "scale"}
+    # Layers that exist keep their own scale. New ones take their dropout, dtypes and what trains from the file.
+    required = required | {"rank", "scale"} if exists else required - {"dropout", "dtypes", "trains"}
+    resumes = is_trainable and saved.contract is not None
+    if resumes and "base_sample" in terms:
+        # A change that only the model has counts too. Contracts without this field recorded only some changes.
+        stored = {key: base.config.checkpoint_fields.get(key) for key in base.config.changes()}
+        terms = terms | {"config": stored | terms["config"]}
     try:
-        # To resume, the contract must match the layers that are there, so the config has nothing to add.
-        twin = model if exists and is_trainable and saved.contract else _empty_twin(base, config, saved, adapter_name)
+        twin = model if exists and resumes else _empty_twin(base, saved, name)
     except ValueError as error:
-        if saved.contract:
-            contract.check(saved.contract, _present(base, base_id, saved.contract, {}), required, source)
+        contract.check(terms, base, base_id, {}, required, source)
         raise AdapterError(f"{source} does not fit this model: {error}") from None
-    layers = dict(contract.adapted_layers(model if exists else twin, adapter_name))
-    terms = saved.contract or _stated(saved, twin, adapter_name)
-    if saved.contract is None:
-        required -= {"format", "dropout", "dtypes", "trains"}
-    elif exists and not is_trainable:
-        terms = terms | {"targets": _with_scales(terms, twin, adapter_name)}
-    contract.check(terms, _present(base, base_id, terms, layers, adapter_name), required, source)
-    tensors = _checked_tensors(saved, model if exists else twin, twin, adapter_name, source)
+    if not resumes:
+        # The config's alpha counts, as in stock PEFT, even if someone has edited it.
+        built = contract.describe_layers(twin, name)
+        sizes = {m: terms["targets"].get(m, {}) | {"rank": t["rank"], "scale": t["scale"]} for m, t in built.items()}
+        terms = terms | {"targets": terms["targets"] | sizes}
+    holder = model if exists else twin
+    contract.check(terms, base, base_id, contract.describe_layers(holder, name), required, source)
+    tensors = _checked_tensors(saved.tensors, holder, twin, name, source)
 
     if not exists:
-        model = _attach(model, config, saved, adapter_name)
-    _assign(model, tensors, adapter_name)
+        model = _attach(model, saved, name, is_trainable)
+        for key in (key for key in tensors if ".lora_" in key and (saved.contract or autocast_adapter_dtype is False)):
+            factor = model.get_parameter(key)
+            factor.data = factor.data.to(base.dtype if autocast_adapter_dtype is False else tensors[key].dtype)
+    cast_adapter_dtype(model, name, bool(autocast_adapter_dtype))
+    _assign(model, tensors, name)
     if base_id:
-        base.config.base_id = base_id
-    if labels := terms.get("labels"):
-        _name_labels(base.config, labels, terms.get("problem_type"))
-    if terms.get("pools_pad_token"):
-        base.config.pools_pad_token = True
-    if not is_trainable:
-        model.eval()
-    return model
+        base.config.base_id, base.base_sample = base_id, {}
+    contract.restore(terms, base.config)
+    return model if is_trainable else model.eval()
 
 
-def _name_labels(config: Any, labels: list[str], problem_type: str | None) -> None:
-    """What the caller has set stays."""
-    config.problem_type = config.problem_type or problem_type
-    if list(config.id2label.values()) == [f"LABEL_{index}" for index in range(len(labels))]:
-        config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
-
-
-def _config_for(saved: SavedAdapter, is_trainable: bool) -> LoraConfig:
-    config = saved.config
-    config.inference_mode = not is_trainable
-    if saved.contract and saved.contract["targets"]:
-        config.lora_dropout = max(target["dropout"] for target in saved.contract["targets"].values())
-    return config
-
-
-def _attach(model: nn.Module, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
-    config = copy.deepcopy(config)
+def _attach(model: Any, saved: SavedAdapter, name: str, trains: bool) -> PeftModel:
+    config: LoraConfig = copy.deepcopy(saved.config)
+    targets = saved.contract["targets"] if saved.contract else {}
+    config.lora_dropout = max((target["dropout"] for target in targets.values()), default=config.lora_dropout)
     # Stock PEFT skips a target that matches nothing, so its adapters may name some. Their tensors are checked instead.
-    trains, config.inference_mode = not config.inference_mode, True
-    setattr(config, FILLED_FROM_FILE, True)
+    vars(config).update({"inference_mode": True, FILLED_FROM_FILE: True})
     with no_init_weights():
         if isinstance(model, PeftModel):
             model.add_adapter(name, config)
         else:
             model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
     delattr(config, FILLED_FROM_FILE)
-    config.inference_mode = not trains
     if trains:
-        cast(Any, model).set_requires_grad(name)
-    narrow = {key for key, value in saved.tensors.items() if ".lora_" in key and value.element_size() == 2}
-    if saved.contract and narrow:
-        state, names = model.state_dict(keep_vars=True), file_keys(model, name, embeddings=False)
-        for key in narrow & names.keys():
-            state[names[key]].data = state[names[key]].data.to(saved.tensors[key].dtype)
-    for matrix, layer in contract.adapted_layers(model, name):
-        if target := (saved.contract or {}).get("targets", {}).get(matrix):
-            for side, trained in zip((layer.lora_A, layer.lora_B), target["trains"], strict=False):
-                side[name].requires_grad_(trains and (trained or not any(target["trains"])))
+        config.inference_mode = False
+        model.set_requires_grad(name)
+        for matrix, layer in adapted_layers(model, name):
+            if any(sides := targets.get(matrix, {}).get("trains", ())):
+                layer.lora_A[name].weight.requires_grad, layer.lora_B[name].weight.requires_grad = sides
     return model
 
 
-def _empty_twin(base: Any, config: LoraConfig, saved: SavedAdapter, name: str) -> PeftModel:
+def _empty_twin(base: Any, saved: SavedAdapter, name: str) -> PeftModel:
     with torch.device("meta"), no_init_weights():
-        return _attach(derive(base.mixin_class, base.stock_class)(copy.deepcopy(base.config)), config, saved, name)
+        return _attach(derive(base.mixin_class, base.stock_class)(copy.deepcopy(base.config)), saved, name, False)
 
 
-def _present(base: Any, base_id: str | None, terms: Contract, layers: dict[str, Any], name: str = "") -> Contract:
-    """The model's side of each field that `terms` has."""
-    targets = {}
-    for matrix in terms["targets"]:
-        if found := contract.describe_base(base, matrix):
-            targets[matrix] = found | (contract.describe_adapter(layers[matrix], name) if matrix in layers else {})
-    return {
-        "base_id": base_id or base.base_id,
-        "base_subfolder": None if base_id else base.base_subfolder,
-        "base_revision": base.config.base_revision,
-        "pooling": getattr(base.config, "pooling", None),
-        "config": json.loads(base.config.to_json_string(use_diff=False)) if terms.get("config") else {},
-        "targets": targets,
-    }
-
-
-def _stated(saved: SavedAdapter, twin: PeftModel, name: str) -> Contract:
-    """What an adapter made elsewhere says of itself."""
-    return contract.describe(twin, name) | {
-        "base_id": stated_base_id(saved.config.base_model_name_or_path or "", twin.get_base_model().base_id),
-        "base_subfolder": None,
-        "base_revision": None,
-        # Stock classifiers read the last token.
-        "pooling": "last",
-    }
-
-
-def _with_scales(terms: Contract, twin: PeftModel, name: str) -> dict[str, Any]:
-    """For use, the config's alpha counts, as in stock PEFT, even if someone has edited it."""
-    scales = {
-        matrix: {"scale": contract.describe_adapter(layer, name)["scale"]}
-        for matrix, layer in contract.adapted_layers(twin, name)
-    }
-    return {matrix: target | scales.get(matrix, {}) for matrix, target in terms["targets"].items()}
-
-
-def _checked_tensors(
-    saved: SavedAdapter, holder: PeftModel, twin: PeftModel, name: str, source: str
-) -> dict[str, Tensor]:
-    """The file's tensors under their names in the model."""
-    tensors = saved.tensors
-    needed = file_keys(holder, name, embeddings=False)
-    allowed = needed if tensors.keys() <= needed.keys() else file_keys(holder, name, embeddings=True) | needed
-    state, factors = Whole(twin).tensors, expert_factors(twin)
-    shapes = {
-        key: factors[n].stock_shape if n in factors else local_shape(state[n])
-        for key, n in allowed.items()
-        if n in state
-    }
+def _checked_tensors(tensors: dict[str, Tensor], holder: Any, twin: Any, name: str, source: str) -> dict[str, Tensor]:
+    """The file's tensors under their names in `holder`. `twin` has the shapes that the file's config asks for."""
+    needed = allowed = file_keys(holder, name)
+    if tensors.keys() - needed.keys():
+        allowed = file_keys(holder, name, embeddings=True) | embedding_keys(holder, name) | needed
+    shapes = {n: local_shape(tensor) for n, tensor in (Whole(holder).tensors | Whole(twin).tensors).items()}
+    shapes |= {n: factor.stock_shape for n, factor in expert_factors(twin).items()}
     problems = [f"{key} is missing" for key in needed if key not in tensors]
-    problems += [f"{key} has no place in it" for key in tensors if key not in shapes]
-    problems += [
-        f"{key} has the shape {list(tensor.shape)}, and the model needs {list(shapes[key])}"
-        for key, tensor in tensors.items()
-        if key in shapes and tensor.shape != shapes[key]
-    ]
+    for key, tensor in tensors.items():
+        if key not in allowed:
+            problems.append(f"{key} has no place in it")
+        elif tensor.shape != (shape := shapes[allowed[key]]):
+            problems.append(f"{key} has the shape {list(tensor.shape)}, and the model needs {list(shape)}")
     if problems:
         more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
         raise AdapterError("\n  ".join([f"{source} does not fit this model.", *problems[:5], *more]))
@@ -202,19 +151,19 @@ def _checked_tensors(
 
 def _assign(model: Any, tensors: dict[str, Tensor], adapter: str) -> None:
     whole, factors, loaded = Whole(model), expert_factors(model), model.get_base_model().loaded_embeddings
+    first: dict[int, Tensor] = {}
     for name, tensor in tensors.items():
         value, held = factors[name].from_stock(tensor) if name in factors else tensor, whole.tensors[name]
-        if f".{adapter}." not in f"{name}.":
-            # Stock PEFT saves an embedding or head whenever it adapts one, changed or not.
-            differs = (
-                loaded.differ(stock_name(name), value) if held.is_meta else not same_values(whole.read(name), value)
-            )
-            if not differs:
+        # The file holds two values for what this model ties.
+        unties = first.setdefault(id(held), value) is not value and not same_values(first[id(held)], value)
+        # Stock PEFT saves an embedding or head whenever it adapts one, changed or not.
+        if f".{adapter}." not in f"{name}." and not unties:
+            same = not loaded.differ(unwrapped(name), value) if held.is_meta else same_values(whole.read(name), value)
+            if same:
                 continue
-            loaded.replaced = True
-        if held.is_meta:
-            parameter = nn.Parameter(value.contiguous(), requires_grad=False)
-            for module, _, attribute in (key.rpartition(".") for key, tied in whole.tensors.items() if tied is held):
-                setattr(model.get_submodule(module), attribute, parameter)
+        if held.is_meta or unties:
+            parameter = nn.Parameter(value.to("cpu" if held.is_meta else held.device, held.dtype).contiguous(), False)
+            for key in [name] if unties else [key for key, tied in whole.tensors.items() if tied is held]:
+                setattr(model.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2], parameter)
         else:
             whole.write(name, value)

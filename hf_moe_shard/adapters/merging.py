@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +14,21 @@ from peft.utils import ModulesToSaveWrapper
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.logging import tqdm
 
 from ..experts import Lora, Stored
 from ..formats import Float, Weight, float_weight
 from ..kernels import backend_for
 from ..models.placement import units_of
 from ..models.structure import stored_matrices
+from ..upstream.transformers import IS_QUANTIZED, SAVED_CONVERSIONS
 from . import layers
+
+SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
+STOCK_DIFFERS = {
+    "nllb-moe": "Stock Transformers sends NLLB-MoE's tokens to the wrong experts, so it gives other results than "
+    "this model was trained to: load it with MoeShardConfig."
+}
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +38,8 @@ class Merger:
 
     def __init__(self, tuner: Any, adapter_names: list[str] | None = None) -> None:
         if tuner.model.sharding:
-            raise ValueError(layers.SHARDED_MERGE)
-        self.names = adapter_names or tuner.active_adapters
+            raise ValueError(SHARDED_MERGE)
+        self.names = tuner.active_adapters if adapter_names is None else adapter_names
         if unknown := set(self.names) - set(tuner.peft_config):
             raise ValueError(f"There is no adapter named {sorted(unknown)}")
         self.layers: dict[nn.Module, list[Any]] = defaultdict(list)
@@ -44,19 +51,18 @@ class Merger:
             wrapper.original_module = wrapper.unload_and_optionally_merge_module(True, False, self.names)
         self.model, self.dtype = tuner.unload(), tuner.model.dtype
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        self.head = head
         self.tied = head is not None and head.weight is embedding.weight and not self.layers.keys() & {embedding, head}
-        packed = {m.layouts[name][0].name for _, m, name in stored_matrices(self.model) if m.is_packed(name)}
-        if packed:
+        if packed := {m.layouts[name][0].name for _, m, name in stored_matrices(self.model) if m.is_packed(name)}:
             logger.warning(
-                f"The base is packed as {', '.join(sorted(packed))}. "
-                f"The merged weights are its decoded values plus the "
-                f"adapter, stored as {self.dtype}: full size, with the precision of the packed base."
+                f"The base is packed as {', '.join(sorted(packed))}. The merged weights are its decoded values plus "
+                f"the adapter, stored as {self.dtype}: full size, with the precision of the packed base."
             )
+        if caveat := STOCK_DIFFERS.get(self.model.config.model_type):
+            logger.warning(caveat)
 
     @torch.no_grad()
-    def merge(self, part: nn.Module) -> None:
-        for module in part.modules():
+    def merge(self, part: nn.Module, progressbar: bool = False) -> None:
+        for module in tqdm([*part.modules()], desc="Merging", disable=not progressbar):
             factors: dict[str, list[Lora]] = defaultdict(list)
             others = []
             for layer in self.layers.get(module, ()):
@@ -73,10 +79,11 @@ class Merger:
                         summed = self._summed(module.stored(name), factors[name], format.transposed, module.rank == 3)
                         module.store(name, format, summed if module.rank == 3 else summed[0])
             elif factors or others:
-                module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])  # type: ignore[arg-type]
+                module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])
             for layer, names in others:
-                layer.merge(adapter_names=names)
-            if module is self.head and not self.tied and (scale := self.model.untied_head_scale()) != 1:
+                layer.merge(safe_merge=True, adapter_names=names)
+            untied = module is self.model.get_output_embeddings() and not self.tied
+            if untied and (scale := self.model.untied_head_scale()) != 1:
                 module.weight = nn.Parameter(module.weight * scale)
 
     def _summed(
@@ -103,12 +110,12 @@ class Merger:
         """Leave the model describing itself as a float one, and as another base than before."""
         model = self.model
         model.config.base_id, model.config.base_revision = f"{model.base_id}-merged", None
-        model.config.base_subfolder = None
+        model.config.base_subfolder, model.base_sample = None, {}
         model.name_or_path = model.config.name_or_path = ""
         if getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)
-            vars(model.config).pop("_is_quantized", None)
-            model._weight_conversions = model.own_conversions() or None
+            vars(model.config).pop(IS_QUANTIZED.name, None)
+            SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
         if self.tied:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
         elif model.get_output_embeddings() is not None:
@@ -128,16 +135,12 @@ def write_merged(adapted: Any, folder: Path) -> None:
     merger = Merger(adapted.base_model)
     model, size = merger.model, 0
     index: dict[str, str] = {}
-    copies = dict(model.all_tied_weights_keys)
-    model._weight_conversions, units = model.own_conversions() or None, units_of(model)
-    for number, name in enumerate(units, 1):
+    shared = set(model.all_tied_weights_keys if merger.tied else ())
+    SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
+    for number, name in enumerate(units := units_of(model), 1):
         unit = model.get_submodule(name)
-        wanted = {
-            key: value
-            for key, value in unit.state_dict(prefix=f"{name}.").items()
-            if not (merger.tied and key in copies)
-        }
-        if not wanted:
+        wanted = unit.state_dict(prefix=f"{name}.")
+        if wanted.keys() <= shared:
             continue
         model.load_plan.read(model, [key for key, value in wanted.items() if value.is_meta])
         merger.merge(unit)
@@ -155,4 +158,5 @@ def write_merged(adapted: Any, folder: Path) -> None:
     config.architectures, config.dtype = [type(model).__name__], merger.dtype
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(os.fspath(folder))
+        # Its save_pretrained refuses settings that published models have, such as a temperature without sampling.
+        model.generation_config.to_json_file(folder / "generation_config.json")

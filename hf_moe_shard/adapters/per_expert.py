@@ -1,6 +1,5 @@
 """Adapters with a key for each expert, as Transformers 4 trained them and as vLLM takes them."""
 
-import copy
 import math
 import re
 from collections import defaultdict
@@ -13,10 +12,11 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from ..models.encoder_decoder import STOCK_NAMES
-from ..models.structure import experts_of, routers_of
-from .contract import AdapterError, adapted_layers
+from ..models.structure import experts_of
+from .config import with_targets
+from .contract import AdapterError
 from .folder import SavedAdapter
-from .layers import stock_layout
+from .layers import adapted_layers, stock_layout
 
 PREFIX = "base_model.model."
 _ROLES = {"gate_proj": "gate", "w1": "gate"} | dict.fromkeys(("up_proj", "w3", "wi", "fc1"), "up")
@@ -27,9 +27,11 @@ _Pair = tuple[Tensor, Tensor, float]
 """A `[E, r, K]`, B `[E, N, r]` and the scale."""
 
 
-def scale_of(config: LoraConfig, module: str, rank: int) -> float:
+def _size(config: LoraConfig, module: str) -> tuple[int, float]:
+    """The rank and scale that PEFT gives a module."""
+    rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, module), config.r)
     alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, module), config.lora_alpha)
-    return alpha / (math.sqrt(rank) if config.use_rslora else rank)
+    return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
 
 def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
@@ -53,44 +55,20 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
     if unknown := found.keys() - layers.keys():
         raise AdapterError(f"The adapter has experts at {min(unknown)}, and the model has none there")
 
-    dense = {
-        key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")
-    }
-    routers = {name for name, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
-    config = copy.deepcopy(saved.config)
-    # Whole names, because PEFT reads a bare up_proj as the experts', and widens a pattern to every layer.
-    config.target_modules = dense - routers
-    config.target_parameters, config.layers_to_transform, config.layers_pattern = (
-        [f"{n}.weight" for n in dense & routers],
-        None,
-        None,
-    )
-    targets = [*dense - routers, *config.target_parameters]
-    # PEFT warns of a pattern that matches nothing, as those of separate experts now would.
-    for patterns in (config.rank_pattern, config.alpha_pattern):
-        for unused in patterns.keys() - {get_pattern_key(patterns, name) for name in targets}:
-            del patterns[unused]
+    dense = (key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in tensors if ".lora_A." in key)
+    sizes = {f"{name}.weight": _size(saved.config, name) for name in dense}
     for name, roles in found.items():
         experts = layers[name]
         pairs = {
-            role: _stacked(parts, experts.total_experts, saved.config, modules[name, role])
-            for role, parts in roles.items()
+            role: _stacked(roles[role], experts.total_experts, saved.config, modules[name, role]) for role in roles
         }
         matrices = {"down_proj": pairs.pop("down")} if "down" in pairs else {}
         if pairs:
             matrices[experts.first_matrix] = _gate_and_up(pairs) if experts.has_gate else pairs["up"]
         for depth, (matrix, (a, b, scale)) in enumerate(matrices.items()):
-            key, rank, pattern = f"{PREFIX}{name}{'.base_layer' * depth}", a.shape[1], re.escape(f"{name}.{matrix}")
-            tensors |= {
-                f"{key}.lora_A.weight": stock_layout(a, is_a=True),
-                f"{key}.lora_B.weight": stock_layout(b, is_a=False),
-            }
-            config.target_parameters.append(f"{name}.{matrix}")
-            config.rank_pattern = {pattern: rank} | config.rank_pattern
-            config.alpha_pattern = {
-                pattern: scale * (math.sqrt(rank) if config.use_rslora else rank)
-            } | config.alpha_pattern
-    return SavedAdapter(config, tensors, saved.contract)
+            key, sizes[f"{name}.{matrix}"] = f"{PREFIX}{name}{'.base_layer' * depth}", (a.shape[1], scale)
+            tensors |= {f"{key}.lora_A.weight": stock_layout(a, True), f"{key}.lora_B.weight": stock_layout(b, False)}
+    return SavedAdapter(with_targets(saved.config, sizes, model), tensors, saved.contract)
 
 
 def separated(saved: SavedAdapter, model: Any, adapter: str) -> SavedAdapter:
@@ -98,36 +76,28 @@ def separated(saved: SavedAdapter, model: Any, adapter: str) -> SavedAdapter:
     names = STOCK_NAMES.get(model.config.model_type)
     if names is None:
         return saved
-    config, tensors, targets = copy.deepcopy(saved.config), dict(saved.tensors), []
-    keys = {layer: name for name, layer in model.named_modules()}
-    config.rank_pattern, config.alpha_pattern, config.target_parameters = {}, {}, None
+    tensors, sizes, keys = dict(saved.tensors), {}, {layer: name for name, layer in model.named_modules()}
     for name, layer in adapted_layers(model, adapter):
-        module, _, matrix = name.rpartition(".")
-        targets.append(re.escape(module) + (rf"\.expert_\d+\.{names[matrix]}" if matrix in names else "(?:)"))
-        config.rank_pattern[targets[-1]], config.alpha_pattern[targets[-1]] = (
-            layer.r[adapter],
-            layer.lora_alpha[adapter],
-        )
+        (module, _, matrix), size = name.rpartition("."), (layer.r[adapter], layer.scaling[adapter])
+        if matrix not in names:
+            sizes[name] = size
         for side in "AB" if matrix in names else ():
             stack = getattr(layer, f"lora_{side}")[adapter].from_stock(tensors.pop(f"{keys[layer]}.lora_{side}.weight"))
             for expert, factor in enumerate(stack):
-                key = f"{PREFIX}{module}.expert_{expert}.{names[matrix]}.lora_{side}.weight"
-                tensors[key] = factor.clone(memory_format=torch.contiguous_format)
-    config.target_modules, config.layers_to_transform, config.layers_pattern = "|".join(targets), None, None
-    return SavedAdapter(config, tensors, saved.contract)
+                linear = f"{module}.expert_{expert}.{names[matrix]}"
+                tensors[f"{PREFIX}{linear}.lora_{side}.weight"] = factor.clone(memory_format=torch.contiguous_format)
+                sizes[f"{linear}.weight"] = size
+    return SavedAdapter(with_targets(saved.config, sizes, model.get_base_model()), tensors, saved.contract)
 
 
 def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraConfig, module: str) -> _Pair:
     if differing := parts.keys() ^ {(side, expert) for side in "AB" for expert in range(experts)}:
         side, expert = min(differing)
-        raise AdapterError(
-            f"The model has {experts} experts, "
-            f"and the adapter differs at lora_{side} of expert {expert}, beside {module}"
-        )
+        raise AdapterError(f"The model has {experts} experts beside {module}; lora_{side} of expert {expert} differs")
     if len({(side, tensor.shape) for (side, _), tensor in parts.items()}) != 2:
         raise AdapterError(f"The experts beside {module} do not all have one shape and rank")
     a, b = (torch.stack([parts[side, expert] for expert in range(experts)]) for side in "AB")
-    return a, b, scale_of(config, module, a.shape[1])
+    return a, b, _size(config, module)[1]
 
 
 def _gate_and_up(pairs: dict[str, _Pair]) -> _Pair:

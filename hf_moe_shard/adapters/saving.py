@@ -2,90 +2,74 @@
 
 import copy
 import os
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from ..files import staged
 from ..models.structure import stock_name
 from ..parallel import Collection, Whole, is_first_rank, together
-from ..parallel.tensors import under_adapters
 from . import contract
 from .card import CARD_FILE, is_ours, write_card
 from .folder import SavedAdapter
-from .per_expert import separated
-from .tuner import expert_factors
+from .layers import expert_factors, stock_layout
+from .per_expert import PREFIX, separated
 
 
-def file_keys(model: PeftModel, adapter: str, embeddings: bool) -> dict[str, str]:
-    """For each key of an adapter's file, the name of its tensor in the model."""
+def unwrapped(name: str) -> str:
+    """A base tensor's name in the stock model, whichever of PEFT's layers stand around it."""
+    return re.sub(r"\.(token_adapter|original_module)", "", stock_name(name))
+
+
+def file_keys(model: PeftModel, adapter: str, embeddings: bool = False) -> dict[str, str]:
+    """For each key that PEFT would save, the name of its tensor in the model."""
     names = {name: name for name in model.state_dict()}
     own = [name for name in names if f".{adapter}." in f"{name}."]
-    if not embeddings and all(
-        name.endswith((f".lora_A.{adapter}.weight", f".lora_B.{adapter}.weight")) for name in own
-    ):
+    if not embeddings and all(name.rpartition(f".{adapter}.weight")[0].endswith(("lora_A", "lora_B")) for name in own):
         # PEFT's search takes as long as writing the file, and is needed only for what is not a plain factor.
         return {name.removesuffix(f"{adapter}.weight") + "weight": name for name in own}
-    keys = get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
-    for prefix, layer in _ends(model) if embeddings else ():
-        # PEFT leaves out the end that has no LoRA, and names an end by the wrappers of other adapters too.
-        if type(layer).__module__.startswith("peft.") and not isinstance(layer, LoraLayer):
-            continue
-        keys = {key: name for key, name in keys.items() if name in own or not name.startswith(prefix)}
-        inner = "base_layer." if isinstance(layer, LoraLayer) else ""
-        shown = inner if inner and adapter in layer.r else ""
-        for leaf, _ in under_adapters(layer).named_parameters():
-            keys[prefix + shown + leaf] = prefix + inner + leaf
+    return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
+
+
+def embedding_keys(model: PeftModel, adapter: str) -> dict[str, str]:
+    """The same for the base's embedding and head, as a model with no other adapter would name them."""
+    ends, keys = (model.get_input_embeddings(), model.get_output_embeddings()), {}
+    for prefix, layer in ((prefix, layer) for prefix, layer in model.named_modules() if layer in ends):
+        parameters = dict(layer.named_parameters(prefix))
+        wrapped = any(f".{adapter}." in f"{name}." for name in parameters)
+        for name, parameter in parameters.items():
+            if unwrapped(name).rpartition(".")[0] == unwrapped(prefix) and parameter.is_floating_point():
+                keys[name if wrapped else PREFIX + unwrapped(name)] = name
     return keys
 
 
-def _ends(model: PeftModel) -> list[tuple[str, Any]]:
-    base = model.get_base_model()
-    ends = base.get_input_embeddings(), base.get_output_embeddings()
-    return [(f"{name}.", module) for name, module in model.named_modules() if module in ends]
+def embeddings_changed(model: PeftModel, adapter: str) -> bool:
+    whole, loaded = Whole(model), model.get_base_model().loaded_embeddings
+    names = {id(whole.tensors[name]): name for name in embedding_keys(model, adapter).values()}.values()
+    stored = [name for name in names if unwrapped(name) in loaded.entries and not whole.tensors[name].is_meta]
+    return loaded.resized(model.config) or any(loaded.differ(unwrapped(name), whole.read(name)) for name in stored)
 
 
-def _embeddings_changed(model: PeftModel, adapter: str, whole: Whole) -> bool:
-    base = model.get_base_model()
-    # People also set spare rows by hand, and then adapt that layer. No other is worth reading again.
-    adapted = (prefix for prefix, layer in _ends(model) if isinstance(layer, LoraLayer) and adapter in layer.r)
-    names = (f"{prefix}base_layer.weight" for prefix in adapted)
-    return base.loaded_embeddings.known_changed(base.config) or any(
-        base.loaded_embeddings.differ(stock_name(name), whole.read(name)) for name in names
-    )
-
-
-def collect(
-    model: PeftModel,
-    adapter: str,
-    collection: Collection,
-    embeddings: bool | str = "auto",
-    state: dict[str, Tensor] | None = None,
-) -> SavedAdapter:
-    contract.check_frozen(model)
-    base = model.get_base_model()
-    whole, factors, tensors = Whole(model), expert_factors(model), {}
-    if embeddings == "auto":
-        embeddings = _embeddings_changed(model, adapter, whole)
-    for key, name in file_keys(model, adapter, bool(embeddings)).items():
-        if state is not None and name not in state and key in state:
-            # As `get_peft_model_state_dict` gives it.
-            tensors[key] = collection.keep(state[key].detach())
-            continue
-        if state is not None and name not in state and f".{adapter}." in f"{name}.":
-            raise ValueError(f"state_dict has no {name}")
-        value = state[name].detach() if state and name in state else whole.read(name)
+def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: Any, state: Any) -> SavedAdapter:
+    """`state` stands in for the model's tensors, under their own names or as `get_peft_model_state_dict` gives them."""
+    whole, factors, keys, tensors = Whole(model), expert_factors(model), file_keys(model, adapter), {}
+    if state is not None and (absent := [name for key, name in keys.items() if not {key, name} & state.keys()]):
+        raise ValueError(f"state_dict has no {absent[0]}")
+    if embeddings_changed(model, adapter) if embeddings == "auto" else embeddings:
+        keys |= embedding_keys(model, adapter)
+    for key, name in keys.items():
+        value = state.get(name, state.get(key)) if state else None
+        value = whole.read(name) if value is None else value.detach()
+        value = stock_layout(value, factors[name].is_a) if name in factors and value.dim() == 3 else value
         # Other tensors may be tied to one another, which safetensors refuses.
-        tensors[key] = (
-            collection.keep(factors[name].to_stock(value), copy=False) if name in factors else collection.keep(value)
-        )
-    config = copy.copy(model.peft_config[adapter])
+        tensors[key] = collection.keep(value, copy=name not in factors)
+    config, stock = copy.copy(model.peft_config[adapter]), model.get_base_model().stock_class
     if config.task_type is None:
-        config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.auto_mapping = {"base_model_class": stock.__name__, "parent_library": stock.__module__}
     saved = SavedAdapter(config, tensors, contract.describe(model, adapter))
     return separated(saved, model, adapter) if collection.keeps else saved
 
@@ -97,22 +81,21 @@ def save_adapters(
     selected_adapters: list[str] | None = None,
     save_embedding_layers: bool | str = "auto",
     is_main_process: bool = True,
-    path_initial_model_for_weight_conversion: str | None = None,
+    *,
     state_dict: dict[str, Tensor] | None = None,
     published_as: str | None = None,
-    wait_for_disk: bool = False,
-    **unused: Any,
+    **others: Any,
 ) -> None:
     """`PeftModel.save_pretrained`, for our models. `published_as` is the Hub id that the files are meant for."""
-    if not safe_serialization or path_initial_model_for_weight_conversion:
-        raise ValueError("Adapters are saved as plain LoRA in safetensors only")
-    if unused.get("push_to_hub"):
-        raise ValueError("To upload an adapter, call push_to_hub")
+    # An adapter is one file, and a save always waits for the disk.
+    refused = {name for name, value in others.items() if value} - {"max_shard_size", "wait_for_disk"}
+    if refused or not safe_serialization:
+        raise ValueError(f"{min(refused, default='safe_serialization')}= is not supported when saving this adapter")
+    contract.check_frozen(model)
     names = list(model.peft_config) if selected_adapters is None else selected_adapters
     if unknown := set(names) - set(model.peft_config):
         raise ValueError(f"There is no adapter named {sorted(unknown)}; the model has {list(model.peft_config)}")
-    base = model.get_base_model()
-    sharded = base.sharding is not None
+    base, sharded = model.get_base_model(), model.get_base_model().sharding is not None
     if sharded and state_dict is not None:
         raise ValueError("A sharded model saves its own weights: leave out state_dict")
     writes = is_first_rank() if sharded else is_main_process
@@ -120,7 +103,7 @@ def save_adapters(
         with Collection(save_directory, everywhere=not sharded) as collection:
             adapters = {name: collect(model, name, collection, save_embedding_layers, state_dict) for name in names}
         if writes:
-            with staged(save_directory, wait_for_disk=wait_for_disk) as stage:
+            with staged(save_directory) as stage:
                 for name, adapter in adapters.items():
                     if published_as:
                         # PEFT records the path that the base was loaded from.

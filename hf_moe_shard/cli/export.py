@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..adapters.exports import write_gguf, write_vllm
+from ..adapters.saving import embedding_keys
 from ..files import check_new, staged
 from .loading import open_adapted
 
@@ -13,8 +14,8 @@ def run(options: Namespace) -> None:
     output = Path(options.output)
     check_new(output, options.overwrite)
     model = open_adapted(options, needs_weights=False)
-    if model.loaded_embeddings.replaced:
-        # Only the base's own can tell whether they have changed.
+    if not all(model.get_parameter(name).is_meta for name in embedding_keys(model, "default").values()):
+        # The adapter holds embeddings, and only the base's own can tell whether they have changed.
         model = open_adapted(options, needs_weights=True)
     if (options.format or ("gguf" if output.suffix.lower() == ".gguf" else "vllm")) == "gguf":
         if output.is_dir():

@@ -6,26 +6,28 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
-from transformers.utils import cached_file
 
 from .. import models
 from ..adapters import SavedAdapter, load_adapter
+from ..adapters.contract import needed_changes
+from ..adapters.folder import find_file
 from ..auto import MoeShardConfig
 from ..models.config import OPTION_NAMES
+from ..upstream.transformers import MODEL_MAPPING
 
 
 def load_config(options: Namespace, adapter: SavedAdapter | None = None) -> Any:
     """With the changes that the adapter was trained under."""
     given = {name: value for name in OPTION_NAMES if (value := getattr(options, name, None)) is not None}
     config = MoeShardConfig.from_pretrained(options.model, revision=options.revision, **given)
-    config.apply_changes(((adapter and adapter.contract) or {}).get("config", {}))
+    config.apply_changes(needed_changes(adapter.contract["config"] if adapter and adapter.contract else {}))
     return config
 
 
 def load_tokenizer(options: Namespace) -> Any:
     """An adapter's own, if it has one, holds the tokens and the chat template that it was trained with."""
     adapter = getattr(options, "adapter", None)
-    if adapter and cached_file(adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
+    if adapter and find_file(adapter, "tokenizer_config.json"):
         return models.load_tokenizer(adapter)
     return models.load_tokenizer(options.model, options.gguf_file, revision=options.revision)
 
@@ -46,25 +48,21 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
                 f"{options.adapter} was trained on the subfolder {subfolder} of its base: "
                 f"pass that folder as --model, with --base_id {terms['base_id']}"
             )
-        options.gguf_file, options.base_id = terms.get("gguf_file"), options.base_id or terms.get("base_id")
+        options.gguf_file = terms.get("gguf_file")
+        # With a sample, the base went by its folder's name, and another model may be in that folder now.
+        options.base_id = options.base_id or (None if terms.get("base_sample") else terms.get("base_id"))
         options.revision = options.revision or (None if Path(options.model).exists() else terms.get("base_revision"))
     inputs = options.adapter, options.model, Path(options.model, options.gguf_file or "")
     if Path(options.output).resolve() in {Path(path).resolve() for path in inputs}:
         raise ValueError(f"The output {options.output} is also an input")
     config = load_config(options, saved)
-    classifies = saved.config.task_type == "SEQ_CLS"
-    auto = (
-        AutoModelForSequenceClassification
-        if classifies
-        else AutoModelForSeq2SeqLM
-        if config.is_encoder_decoder
-        else AutoModelForCausalLM
-    )
-    if classifies:
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if saved.config.task_type == "SEQ_CLS":
+        auto = AutoModelForSequenceClassification
         config.num_labels = len(next(value for key, value in saved.tensors.items() if key.endswith("score.weight")))
         config.pooling = (saved.contract or {}).get("pooling", "last")
     if needs_weights:
-        base = auto._model_mapping[type(config)].without_weights(options.model, config, dtype=options.dtype)
+        base = MODEL_MAPPING.of(auto)[type(config)].without_weights(options.model, config, dtype=options.dtype)
     else:
         with torch.device("meta"):
             base = auto.from_config(config)

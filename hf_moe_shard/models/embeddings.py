@@ -1,43 +1,54 @@
 """Whether a model's embedding and head are still its checkpoint's. If not, an adapter must carry them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .checkpoints import CheckpointError, Entry
+from .checkpoints import Entry
+
+ROWS_AT_ONCE = 4096
 
 
-@dataclass
 class LoadedEmbeddings:
-    vocabulary: int
-    replaced: bool = False
-    """An adapter has brought others."""
-    readers: dict[str, Callable[[slice], Tensor]] = field(default_factory=dict)
+    """Compares with the checkpoint's file, since a write through `.data` leaves no other trace."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+        self.entries: dict[str, tuple[Entry, torch.dtype]] = {}
+
+    def __deepcopy__(self, memo: dict) -> "LoadedEmbeddings":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle cannot take open files along."""
+        return vars(self) | {"entries": dict.fromkeys(self.entries)}
 
     def find(self, model: Any, entries: Mapping[str, Entry]) -> None:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
-        for name in (f"{name}.weight" for name, module in model.named_modules() if module in ends):
-            entry = entries.get(name) or entries.get(model.all_tied_weights_keys.get(name))
-            # A plain read of a file, which a model can be copied and pickled with.
-            if entry and not entry.format and isinstance(entry.read, partial) and entry.mapped:
-                self.readers[name] = entry.read
+        for prefix, module in model.named_modules():
+            for name, parameter in module.named_parameters(prefix) if module in ends else ():
+                if entry := entries.get(name) or entries.get(model.all_tied_weights_keys.get(name)):
+                    self.entries[name] = entry, parameter.dtype
 
-    def known_changed(self, config: Any) -> bool:
-        return self.replaced or config.get_text_config().vocab_size != self.vocabulary
+    def resized(self, config: Any) -> bool:
+        return config.get_text_config().vocab_size != self.vocabulary
 
     def differ(self, name: str, weight: Tensor) -> bool:
-        """Reads the checkpoint again. If that is gone, they may."""
-        with suppress(KeyError, OSError, CheckpointError):
-            return not same_values(self.readers[name](slice(None)), weight)
-        return weight.is_floating_point()
+        """Where the checkpoint cannot be read again, they may."""
+        with suppress(OSError, ValueError):
+            if (found := self.entries.get(name)) and found[0].shape == weight.shape:
+                entry, loaded_as = found
+                read = entry.whole().__getitem__ if entry.format else entry.read
+                parts = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(weight), ROWS_AT_ONCE))
+                return not all(same_values(read(part).to(loaded_as), weight[part]) for part in parts)
+        return True
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """As far as the narrower of the two can tell."""
-    dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
-    return torch.equal(first.to("cpu", dtype), second.to("cpu", dtype))
+    """As far as the narrower of the two can tell. NumPy compares bytes several times as fast as torch does floats."""
+    dtype = min(second.dtype, first.dtype, key=lambda dtype: dtype.itemsize)
+    one, other = (tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy() for tensor in (first, second))
+    return bool((one == other).all())

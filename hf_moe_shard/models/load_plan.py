@@ -8,6 +8,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from ..upstream.transformers import SAVED_CONVERSIONS
+from .base_id import sample_of
 from .checkpoints import Entry, gguf, open_checkpoint, packed
 from .checks import check_entries, choose_formats
 from .config import LoadRequest
@@ -56,6 +57,8 @@ class LoadPlan(HfQuantizer):
         config.base_revision = stored.get("base_revision", commit and commit[1])
         if "base_id" in stored:
             config.base_id, config.base_subfolder = config.base_id or stored["base_id"], stored.get("base_subfolder")
+        model.name_or_path = request.source
+        model.base_sample = sample_of(model, self.entries, quantized=bool(stored or request.gguf_paths))
 
     def load(self, model: Any, device_map: dict[str, Any] | None, dtypes: dict[str, Any]) -> None:
         """`dtypes` are those of the modules that the family keeps wider, by a pattern of their names."""

@@ -50,6 +50,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
         self.reshape()
         adopt_layers(self)
         self.loaded_embeddings = LoadedEmbeddings(self.config.get_text_config().vocab_size)
+        self.base_sample: dict[str, list[float]] = {}
         self.base_model.register_forward_pre_hook(_CallChecks(self), with_kwargs=True)
         if not self.config.is_encoder_decoder:
             self.base_model.register_forward_pre_hook(isolate_documents, with_kwargs=True)

@@ -306,4 +306,73 @@ def test_the_files_keys_are_the_ones_that_peft_gives(checkpoint, name):
     model = get_peft_model(load(checkpoint()), ExpertLoraConfig(target_router=True), name)
     model.add_adapter("other", ExpertLoraConfig(target_router=True))
     names = {key: key for key in model.state_dict()}
-    assert file_keys(model, name, False) == get_peft_model_state_dict(model, names, name, save_embedding_layers=False)
+    assert file_keys(model, name) == get_peft_model_state_dict(model, names, name, save_embedding_layers=False)
+
+
+def another_run(start, folder, change):
+    model = load_stock(start)
+    change(model)
+    model.save_pretrained(folder / "qwen3_moe")
+    return folder / "qwen3_moe"
+
+
+def nudge_experts(model):
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.data += 1e-3 * torch.randn_like(layer.mlp.experts.down_proj)
+
+
+@pytest.mark.parametrize("change", [nudge_experts, lambda m: m.model.embed_tokens.weight.data.normal_(std=0.1)])
+def test_two_bases_with_one_folder_name_are_told_apart(checkpoint, tmp_path, change):
+    adapt(load(checkpoint(), **NF4)).save_pretrained(tmp_path / "adapter")
+    other = another_run(checkpoint(), tmp_path, change)
+    with pytest.raises(AdapterError, match=r"(?s)another model named 'qwen3_moe'.*base_id='qwen3_moe'"):
+        load_adapter(load(other, **NF4), tmp_path / "adapter")
+    with pytest.raises(SystemExit, match="another model named"):
+        main(["merge", str(tmp_path / "adapter"), "--model", str(other), "--output", str(tmp_path / "merged")])
+    assert "default" in load_adapter(load(other), tmp_path / "adapter", base_id="qwen3_moe").peft_config
+
+
+def test_each_format_of_a_base_is_that_base_and_no_other(checkpoint, tmp_path):
+    def unround(model):
+        """Two-bit types are this far from the weights that they were made from."""
+        weight = model.model.embed_tokens.weight.data
+        weight += 0.35 * weight.std() * torch.randn_like(weight)
+
+    decoded = write_gguf(checkpoint(**wide("qwen3_moe")), tmp_path / "qwen3_moe")
+    own = another_run(decoded, tmp_path / "own", unround)
+    other = another_run(own, tmp_path / "other", lambda model: model.model.embed_tokens.weight.data.normal_(std=0.1))
+    for name, base in (("own", own), ("other", other)):
+        adapt(load(base)).save_pretrained(tmp_path / name / "adapter")
+    load(own, **NF4).save_pretrained(tmp_path / "packed")
+    awq = shutil.move(quantize_checkpoint(own, tmp_path / "awq", "awq")[0], tmp_path / "awq/qwen3_moe")
+    narrow = another_run(own, tmp_path / "bf16", lambda model: model.bfloat16())
+    for base in (
+        load(tmp_path / "qwen3_moe", gguf_file="model.gguf"),
+        *map(load, (tmp_path / "packed", awq, narrow)),
+    ):
+        with pytest.raises(AdapterError, match="base_sample"):
+            load_adapter(base, tmp_path / "other/adapter")
+        assert "default" in load_adapter(base, tmp_path / "own/adapter").peft_config
+
+
+def test_a_changed_config_must_be_changed_again(checkpoint, tmp_path):
+    config = MoeShardConfig.from_pretrained(checkpoint())
+    config.rope_parameters["rope_theta"], config.attention_dropout = 50.0, 0.1
+    model = adapt(AutoModelForCausalLM.from_pretrained(checkpoint(), config=config))
+    model.config.pad_token_id, model.config.use_cache = 7, False
+    model.save_pretrained(tmp_path)
+    with pytest.raises(AdapterError, match=r"config: the adapter has rope_parameters=.*50") as refusal:
+        load_adapter(load(checkpoint()), tmp_path)
+    config = MoeShardConfig.from_pretrained(checkpoint())
+    exec(re.search(r"Call (.*) before", str(refusal.value))[1])
+    again = load_adapter(AutoModelForCausalLM.from_pretrained(checkpoint(), config=config), tmp_path)
+    assert torch.equal(logits_of(again), logits_of(model)) and again.config.pad_token_id == 7
+    unchanged = load_adapter(load(checkpoint()), tmp_path, allow_changed=["config"])
+    assert not torch.allclose(logits_of(unchanged), logits_of(model))
+
+
+def test_a_change_that_only_the_model_has_is_refused_in_training_alone(saved, checkpoint, tmp_path):
+    model = load(checkpoint(), num_experts_per_tok=3, **NF4)
+    with pytest.raises(AdapterError, match="num_experts_per_tok=2, the model has 3"):
+        load_adapter(model, tmp_path, is_trainable=True)
+    assert load_adapter(model, tmp_path).config.num_experts_per_tok == 3

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, LoraModel, PeftModel, get_peft_model, prepare_model_for_kbit_training
@@ -173,3 +175,34 @@ def test_rows_set_by_hand_travel_and_unchanged_ones_do_not(checkpoint, tmp_path,
     torch.testing.assert_close(
         logits_of(load_adapter(load(checkpoint(family)), tmp_path / "both/second")), logits_of(model)
     )
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"], ids=["tied", "untied"])
+@pytest.mark.parametrize("lora", [{}, {"trainable_token_indices": [5]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_edited_row_travels_with_no_lora_on_it(checkpoint, tmp_path, family, lora):
+    base = load(checkpoint(family))
+    weight, model = base.get_input_embeddings().weight, adapt(base, **lora)
+    model.save_pretrained(tmp_path / "unchanged")
+    assert not any("embed_tokens" in key and key.endswith("weight") for key in read_weights(tmp_path / "unchanged"))
+    weight.data[batch()["input_ids"][0, 0]] = 0.3
+    copy.deepcopy(model).save_pretrained(tmp_path / "adapter")
+    main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "merged")])
+    reloaded = (PeftModel.from_pretrained(way(checkpoint(family)), tmp_path / "adapter") for way in (load, load_stock))
+    for again in (*reloaded, load_stock(tmp_path / "merged")):
+        torch.testing.assert_close(logits_of(again), logits_of(model), rtol=1e-4, atol=1e-4)
+
+
+def test_a_head_untied_by_hand_stays_untied(checkpoint, tmp_path):
+    base = load(checkpoint("granitemoe"))
+    base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.detach().flip(0))
+    model = adapt(base)
+    model.save_pretrained(tmp_path / "adapter")
+    main(["merge", str(tmp_path / "adapter"), "--output", str(tmp_path / "merged")])
+    for again in (load_adapter(load(checkpoint("granitemoe")), tmp_path / "adapter"), load_stock(tmp_path / "merged")):
+        torch.testing.assert_close(logits_of(again), logits_of(model), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("loaded", [torch.bfloat16, torch.float16])
+def test_a_cast_is_no_change_to_the_embeddings(checkpoint, tmp_path, loaded):
+    adapt(load(checkpoint(), loaded).float()).save_pretrained(tmp_path)
+    assert all("lora_" in key for key in read_weights(tmp_path))

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import shutil
 import sys
@@ -7,7 +8,7 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, NllbMoeConfig
 
 from hf_moe_shard import load_adapter
 from hf_moe_shard.adapters import SavedAdapter
@@ -16,6 +17,8 @@ from tests.families import EXPERTS, FAMILIES, adapt, load, load_stock, logits_of
 from tests.gguf_files import wide, write_gguf
 from tests.ranks import on_ranks, peak_growth_of
 from tests.runs import read_weights
+
+NLLB_SIDE = {"layers": 1, "ffn_dim": 32, "attention_heads": 2, "sparse_step": 1}
 
 
 def run(command, adapter, output, *flags):
@@ -227,5 +230,23 @@ def test_a_merge_keeps_the_config_that_the_adapter_was_trained_with(checkpoint, 
     merged = load_stock(tmp_path / "merged")
     torch.testing.assert_close(logits_of(merged), logits_of(model))
     assert not merged.config.output_router_logits
-    with pytest.warns(UserWarning, match="num_experts_per_tok=3, and the model has 2"):
-        load_adapter(load(checkpoint()), tmp_path / "adapter")
+
+
+def test_nllbs_merge_keeps_its_token_dropout_and_says_that_stock_differs(tmp_path, caplog):
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in NLLB_SIDE.items()}
+    config = NllbMoeConfig(vocab_size=64, d_model=32, num_experts=4, **sizes)
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path / "base")
+    adapt(load(tmp_path / "base", auto=AutoModelForSeq2SeqLM, moe_token_dropout=0.05)).save_pretrained(tmp_path / "a")
+    run("merge", tmp_path / "a", tmp_path / "merged")
+    assert NllbMoeConfig.from_pretrained(tmp_path / "merged").moe_token_dropout == 0.05
+    card = (tmp_path / "a/README.md").read_text()
+    assert "wrong experts" in caplog.text and "wrong experts" in card and "PeftModel" not in card
+
+
+def test_a_base_with_a_temperature_and_no_sampling_merges(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint(), tmp_path / "base")
+    (base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 9}')
+    adapt(load(base)).save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "merged")
+    saved = json.loads((tmp_path / "merged/generation_config.json").read_text())
+    assert (saved["temperature"], set(saved["eos_token_id"])) == (0.6, {2, 9})
