@@ -26,7 +26,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from hf_moe_shard.adapters import SavedAdapter
 from tests.families import adapt, batch, load, load_stock
-from tests.models.test_against_stock import gradients
+from tests.models.test_against_stock import gradients, packed_names
 from tests.small_configs import HEAD_SWITCHES, PER_FAMILY, published_config, shrink, small_config
 
 __all__ = ["PER_FAMILY", "shrink"]
@@ -81,6 +81,7 @@ def write_stock(name, folder):
 def adapted_pair(folder, auto, format):
     """(ours, stock), with the same adapter."""
     ours = load(folder, auto=auto, **FORMATS[format])
+    assert bool(packed_names(ours)) == (format == "nf4")
     stock = load_stock(folder, like=ours, auto=auto)
     ours = adapt(ours)
     ours.save_pretrained(f"{folder}-adapter")
@@ -101,7 +102,9 @@ def padded_step(model, **options):
     model.zero_grad()
     output = model.train()(**BATCH, use_cache=False, **options)
     output.loss.backward()
-    return {"loss": output.loss, "logits": output.logits[BATCH["attention_mask"].bool()], **gradients(model)}
+    grads = gradients(model)
+    assert any("experts" in name and grad.abs().max() > 10 * CLOSE["atol"] for name, grad in grads.items())
+    return {"loss": output.loss, "logits": output.logits[BATCH["attention_mask"].bool()], **grads}
 
 
 def router_loss(model):

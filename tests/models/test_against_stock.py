@@ -32,8 +32,15 @@ def assert_same_step(ours, stock, device="cpu", **options):
     torch.testing.assert_close(gradients(ours), gradients(stock), rtol=1e-4, atol=2e-6)
 
 
+def packed_names(model):
+    return {name for name, parameter in model.named_parameters() if parameter.dtype == torch.uint8}
+
+
 def adapted_pair(path, folder, packing="float", **lora):
     ours = load(path, **PACKINGS[packing])
+    # The oracle rounds only what we pack, so it would not notice an option that did nothing.
+    assert any(".experts." in name for name in packed_names(ours)) == (packing != "float")
+    assert any("q_proj" in name for name in packed_names(ours)) == (packing == "all-nf4")
     stock = load_stock(path, like=ours)
     ours = adapt(ours, **lora)
     ours.save_pretrained(folder)
