@@ -37,7 +37,7 @@ def naming_full_disk(destination: str | os.PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def staged(destination: str | os.PathLike, replaces: Sequence[str] = (), wait_for_disk: bool = True) -> Iterator[Path]:
+def staged(destination: str | os.PathLike, replaces: Sequence[str] = ()) -> Iterator[Path]:
     """Yield an empty folder. Once the block succeeds and its files are on the disk, they all appear in `destination`.
 
     At that moment the files that match a `replaces` pattern disappear. Other files stay. A nested call for the same
@@ -55,6 +55,7 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = (), wait_fo
     with naming_full_disk(destination), ExitStack() as cleanup:
         parent.mkdir(parents=True, exist_ok=True)
         work = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+        cleanup.callback(lambda: _remove_if_empty(work))
         cleanup.enter_context(FileLock(work / _LOCK))
         cleanup.callback(lambda: _finish(work))
         for other in {*destination.glob(f"{_PARTIAL}*/"), *destination.parent.glob(f"{_PARTIAL}*/")} - {work}:
@@ -63,6 +64,7 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = (), wait_fo
                 if other.lstat().st_uid == work.stat().st_uid:
                     with FileLock(other / _LOCK, timeout=0):
                         _finish(other)
+                    _remove_if_empty(other)
         stage, patterns = work / destination.name, list(replaces)
         stage.mkdir()
         cleanup.callback(_open_stage.reset, _open_stage.set((destination, stage, patterns)))
@@ -75,7 +77,7 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = (), wait_fo
             if not destination.exists():
                 stage.rename(destination)
                 return
-        work = work.rename(destination / work.name)
+        work = work if parent == destination else work.rename(destination / work.name)
         with FileLock(turn := destination / f"{_PARTIAL}commit"):
             _commit(work, work / stage.name, patterns)
             _finish(work)
@@ -86,8 +88,9 @@ def staged(destination: str | os.PathLike, replaces: Sequence[str] = (), wait_fo
 def _commit(work: Path, stage: Path, replaces: list[str]) -> None:
     """No system call replaces several files. So make each a link through `_CURRENT`, and then turn that one link."""
     destination, current = work.parent, work / _CURRENT
-    stale = (path.relative_to(destination) for pattern in replaces for path in destination.glob(pattern))
-    names = sorted({*_files_in(stage), *(name for name in stale if not str(name).startswith(_PARTIAL))}, reverse=True)
+    matches = (path for pattern in replaces for path in destination.glob(pattern))
+    stale = (path.relative_to(destination) for path in matches if path.is_file() and not path.match(f"{_PARTIAL}*"))
+    names = sorted({*_files_in(stage), *stale}, reverse=True)
     (work / _OLD).mkdir()
     try:
         current.symlink_to(_OLD)
@@ -120,6 +123,12 @@ def _finish(work: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             (current / name).replace(path) if (current / name).exists() else path.unlink()
     shutil.rmtree(work, ignore_errors=True)
+
+
+def _remove_if_empty(work: Path) -> None:
+    """NFS keeps a file that is open, so there a writer's folder can go only after its lock is released."""
+    with suppress(OSError):
+        work.rmdir()
 
 
 def _files_in(folder: Path) -> list[Path]:
