@@ -107,6 +107,13 @@ def with_targets(config: LoraConfig, sizes: dict[str, tuple[int, float]], model:
     return plain
 
 
+def shortened(config: LoraConfig, model: nn.Module) -> LoraConfig:
+    """With whole names cut as `resolved` cuts them. PEFT would cut `mlp.up_proj` too, and then misread it."""
+    modules = _suffixes(config.target_modules, [stock_name(name) for name, _ in model.named_modules()])
+    parameters = _suffixes(config.target_parameters or [], [stock_name(name) for name, _ in model.named_parameters()])
+    return changed(config, target_modules=modules, target_parameters=sorted(parameters) or None)
+
+
 def check_targets(config: LoraConfig, model: nn.Module) -> None:
     """Refuse, before anything is attached, a config that would train less than it says or train wrongly."""
     if config.bias != "none":

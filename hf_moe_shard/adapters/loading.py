@@ -115,7 +115,7 @@ def _attach(model: Any, saved: SavedAdapter, name: str, trains: bool) -> PeftMod
             model.add_adapter(name, config)
         else:
             model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
-    delattr(config, FILLED_FROM_FILE)
+    delattr(config := model.peft_config[name], FILLED_FROM_FILE)
     if trains:
         config.inference_mode = False
         model.set_requires_grad(name)

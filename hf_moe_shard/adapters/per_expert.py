@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..models.encoder_decoder import STOCK_NAMES
 from ..models.structure import experts_of
-from .config import with_targets
+from .config import shortened, with_targets
 from .contract import AdapterError
 from .folder import SavedAdapter
 from .layers import adapted_layers, stock_layout
@@ -68,7 +68,7 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
         for depth, (matrix, (a, b, scale)) in enumerate(matrices.items()):
             key, sizes[f"{name}.{matrix}"] = f"{PREFIX}{name}{'.base_layer' * depth}", (a.shape[1], scale)
             tensors |= {f"{key}.lora_A.weight": stock_layout(a, True), f"{key}.lora_B.weight": stock_layout(b, False)}
-    return SavedAdapter(with_targets(saved.config, sizes, model), tensors, saved.contract)
+    return SavedAdapter(shortened(with_targets(saved.config, sizes, model), model), tensors, saved.contract)
 
 
 def separated(saved: SavedAdapter, model: Any, adapter: str) -> SavedAdapter:

@@ -14,7 +14,7 @@ from ..parallel.resting import gathered
 from ..parallel.tensors import under_adapters
 from ..upstream import peft
 from . import layers
-from .config import ExpertLoraConfig, check_targets, resolved, unsupported_feature
+from .config import ExpertLoraConfig, changed, check_targets, resolved, unsupported_feature
 from .merging import SHARDED_MERGE, Merger
 from .weighted import add_weighted
 
@@ -38,6 +38,12 @@ class ExpertLoraModel(LoraModel):
             raise RuntimeError("An adapter cannot be added once a trainer has taken a sharded model: add it before")
         if sharding and ((feature := unsupported_feature(config)) or config.trainable_token_indices):
             raise ValueError(f"{feature or 'trainable_token_indices'} is not supported on a sharded model")
+        # PEFT takes an `mlp.up_proj` that has an adapter already for a matrix of experts, so it sees those names later.
+        wrapped = [name for name, module in model.named_modules() if isinstance(module, layers.Linear)]
+        given = config.target_modules if isinstance(config.target_modules, set) else set()
+        self.later = {target for target in given if "." in target and any(name.endswith(target) for name in wrapped)}
+        if self.later:
+            self.peft_config[adapter_name] = changed(config, target_modules=given - self.later)
         # PEFT copies the modules to save, so those alone must be whole.
         copied = [m for name, m in model.named_modules() if name.endswith(tuple(config.modules_to_save or ()))]
         with gathered([parameter for module in copied for parameter in module.parameters()], "modules_to_save"):
@@ -72,6 +78,7 @@ class ExpertLoraModel(LoraModel):
     @peft.PREPARE_MODEL.override
     def check(self, stock: Callable, config: LoraConfig, model: nn.Module) -> None:
         """Runs once PEFT has filled in and renamed the targets, and before it attaches any."""
+        config.target_modules = config.target_modules | self.later if self.later else config.target_modules
         check_targets(peft.EXPAND_ALL_LINEAR(config, model), model)
 
     @peft.CREATE_LAYER.override

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .config import unsupported_feature, with_targets
+from .config import shortened, unsupported_feature, with_targets
 from .layers import adapted_layers, factors
 
 
@@ -36,6 +36,7 @@ def add_weighted(
 
     first = next(tuner.peft_config[name] for name in adapters if tuner.peft_config[name].target_parameters)
     config = with_targets(first, {matrix: (a.shape[-2], 1.0) for matrix, (a, _) in sums.items()}, tuner.model)
+    config = shortened(config, tuner.model)
     # PEFT compares the adapters' target_parameters by their spelling.
     config.target_parameters, config.inference_mode = first.target_parameters, True
     tuner.peft_config[adapter_name] = config

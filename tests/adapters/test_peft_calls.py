@@ -119,3 +119,14 @@ def test_linear_on_experts_sums_the_factors_as_peft_defines_it(checkpoint, tmp_p
         a, b = (state[key.replace(".sum.", f".{name}.")] for name in "ab")
         torch.testing.assert_close(state[key], 2 * a + (-b if "lora_A" in key else b))
     assert model.get_base_model().model.layers[0].mlp.experts.scaling["sum"] == 1
+
+
+def test_several_adapters_on_dense_mlps_beside_experts(checkpoint, tmp_path):
+    base = checkpoint("qwen2_moe")
+    one = adapt(load(base), target_modules="all-linear")
+    for name in "ab":
+        one.save_pretrained(tmp_path / name)
+    model = holding(load, base, tmp_path, "a", "b")
+    model.add_weighted_adapter(["a", "b"], [0.25, 0.75], "sum", combination_type="cat")
+    model.save_pretrained(tmp_path, selected_adapters=["sum"])
+    torch.testing.assert_close(logits_of(holding(load_stock, base, tmp_path, "sum")), logits_of(one), rtol=0, atol=1e-4)
