@@ -16,7 +16,7 @@ from ..kernels.cpu.target import KINDS, LANES
 from ..models.layers import RMSNorm
 from ..upstream import Private
 from .changes import author, foreign_code, uncachable_adapter
-from .description import Matrix, moe_of, norms_of, projections_of, router_of
+from .description import Adapted, moe_of, norms_of, projections_of, router_of
 
 ATTENTION_NAME = Private("transformers.configuration_utils", "_attn_implementation")
 USERS_CACHE = Private("transformers.generation.utils", "_is_user_defined")
@@ -72,9 +72,9 @@ def _needs(model: Any, context_length: int) -> Needs:
     embedding, hidden = backbone.embed_tokens, config.hidden_size
     plain = isinstance(embedding, Embedding) or type(embedding) is nn.Embedding
     yield plain and embedding.max_norm is None, "a plain embedding"
-    yield from _matrix_needs(Matrix.of(embedding), 1, config.vocab_size, hidden)
-    yield isinstance(Matrix.of(model.lm_head).module, Linear), "a plain head"
-    yield from _matrix_needs(Matrix.of(model.lm_head), 1, config.vocab_size, hidden)
+    yield from _matrix_needs(Adapted.of(embedding), 1, config.vocab_size, hidden)
+    yield isinstance(Adapted.of(model.lm_head).module, Linear), "a plain head"
+    yield from _matrix_needs(Adapted.of(model.lm_head), 1, config.vocab_size, hidden)
     yield from _norm_needs(backbone.norm, hidden, config)
     for layer in backbone.layers:
         yield from _layer_needs(model, layer, backbone.layers[0])
@@ -108,7 +108,7 @@ def _layer_needs(model: Any, layer: Any, first: Any) -> Needs:
         yield from _norm_needs(norm, norm_width, config)
 
 
-def _matrix_needs(matrix: Matrix, experts: int, outputs: int, inputs: int) -> Needs:
+def _matrix_needs(matrix: Adapted, experts: int, outputs: int, inputs: int) -> Needs:
     yield all(map(layers.is_plain, matrix.wrappers)), "plain LoRA"
     yield len(matrix.adapters) <= 1, "one adapter at a time"
     yield isinstance(matrix.module, Stored) or matrix.module.weight.dtype in KINDS, "float routers and embeddings"
@@ -136,6 +136,6 @@ def _are_stock(model: Any, *modules: Any) -> bool:
 
 
 def _settings(layer: Any) -> tuple:
-    router, attention = Matrix.of(router_of(layer)).module, layer.self_attn
+    router, attention = Adapted.of(router_of(layer)).module, layer.self_attn
     routing = router.top_k, getattr(router, "norm_topk_prob", True)
     return routing, attention.scaling, attention.head_dim, getattr(layer, "residual_multiplier", 1)

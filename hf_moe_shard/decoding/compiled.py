@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.cpu.matmul import TASK_ROWS
+from ..kernels.cpu.matmul import SPAN_BYTES, TASK_ROWS
 from ..kernels.cpu.rows import matrix
 from ..kernels.cpu.step.cached_attention import scratch_floats
 from ..kernels.cpu.step.decoder import advance
 from ..kernels.cpu.step.layout import Buffers, Cache
+from ..kernels.cpu.target import KINDS
 from ..kernels.cpu.tiles import WIDTH
 from .description import Description
 
@@ -28,8 +29,8 @@ class CompiledForward:
         self.description, self.context_length = Description(model), context_length
         self.rotary, self.capacity = model.model.rotary_emb, 0
         self.cache: Tensor | None = None
-        self.vocabulary = model.config.vocab_size
-        d = self.description.decoder
+        self.vocabulary, self.dtype = model.config.vocab_size, model.dtype
+        d = self.description.network
         widest = max(d.hidden, (d.heads + 2 * d.key_heads) * d.head_width, d.experts)
         self.line = 4 * (widest + -widest % 32 + 16)
         self.batch = min(MAX_BATCH, max(16, BUFFER_BYTES // (sum(self._sizes(1024).values()) // 1024)))
@@ -52,7 +53,7 @@ class CompiledForward:
             np.array(tokens, np.int64),
             torch.empty(wanted, self.vocabulary, dtype=torch.float32, device="cpu"),
         )
-        d = self.description.decoder
+        d = self.description.network
         room = scratch_floats(self.capacity, d.head_width) + d.heads * self.capacity
         width = max(room // 4, self.line, d.expert_width)
         advance(d, self._view, buffers, ids.ctypes.data, len(ids), position, wanted, matrix(logits), row_width=width)
@@ -61,23 +62,25 @@ class CompiledForward:
     def _reserve(self, length: int) -> None:
         if length <= self.capacity:
             return
-        d = self.description.decoder
-        self.capacity = min(self.context_length, max(length, 2 * self.capacity, FIRST_CAPACITY))
+        d = self.description.network
+        capacity = min(self.context_length, max(length, 2 * self.capacity, FIRST_CAPACITY))
         # Whole pairs of panels, and one more to read past the last head.
-        stored, padded = self.capacity + -self.capacity % (2 * WIDTH), d.head_width + -d.head_width % WIDTH
+        stored, padded = capacity + -capacity % (2 * WIDTH), d.head_width + -d.head_width % WIDTH
         runs, size = 2 * d.layer_count * d.key_heads, stored * padded
-        cache = torch.from_numpy(np.zeros(runs * size + WIDTH, np.float16))[: runs * size].view(runs, size)
+        memory = torch.from_numpy(np.zeros((runs * size + WIDTH) * self.dtype.itemsize, np.uint8))
+        cache = memory.view(self.dtype)[: runs * size].view(runs, size)
         if self.cache is not None:
             cache[:, : self.cache.shape[1]] = self.cache
         cos, sin = self.rotary(
-            torch.zeros(1, dtype=torch.float32, device="cpu"), torch.arange(self.capacity, device="cpu")[None]
+            torch.zeros(1, dtype=torch.float32, device="cpu"), torch.arange(capacity, device="cpu")[None]
         )
         self.cache, self._rotations = cache, torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], dim=-1)
-        self._view = Cache(cache.data_ptr(), stored, self._rotations.data_ptr())
+        self._view = Cache(cache.data_ptr(), KINDS[self.dtype], stored, self._rotations.data_ptr())
+        self.capacity = capacity
 
     def _sizes(self, tokens: int) -> dict[str, int]:
-        d = self.description.decoder
-        rows = tokens * d.chosen
+        d = self.description.network
+        rows = tokens * d.top_k
         inputs = max(tokens * self.line, 4 * rows * d.expert_width)
         return {
             "finished": 8,
@@ -89,7 +92,7 @@ class CompiledForward:
             "choices": 8 * rows,
             **dict.fromkeys(("weights", "slots", "tokens", "rows"), 4 * rows),
             "offsets": 4 * (d.experts + 1),
-            "groups": 24 * (d.experts + 1 + rows // TASK_ROWS),
+            "groups": SPAN_BYTES * (d.experts + 1 + rows // TASK_ROWS),
         }
 
     def _allocate(self, tokens: int) -> tuple[np.ndarray, Buffers]:

@@ -1,6 +1,5 @@
 """Describing an accepted model to the compiled step. Weights are read where they lie; norms and biases are copied."""
 
-import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +9,11 @@ from torch import Tensor
 from ..adapters import layers
 from ..experts import Lora, Stored
 from ..formats import Weight, float_weight
-from ..kernels.cpu.decoders import NOTHING, readable, stored
-from ..kernels.cpu.step.layout import Decoder
+from ..kernels.cpu.decoders import readable, stored
+from ..kernels.cpu.step.layout import Layer, Network, Projection, packed
 
 
-class Matrix(NamedTuple):
+class Adapted(NamedTuple):
     """One weight of a module, with the PEFT layers around that module."""
 
     module: Any
@@ -22,7 +21,7 @@ class Matrix(NamedTuple):
     wrappers: list[Any]
 
     @classmethod
-    def of(cls, module: Any, name: str = "weight") -> "Matrix":
+    def of(cls, module: Any, name: str = "weight") -> "Adapted":
         wrappers = []
         while isinstance(module, BaseTunerLayer):
             wrappers.append(module)
@@ -48,10 +47,13 @@ def router_of(layer: Any) -> Any:
     return moe.router if hasattr(moe, "router") else moe.gate
 
 
-def projections_of(layer: Any) -> list[Matrix]:
+def projections_of(layer: Any) -> list[Adapted]:
     """Query, key, value, output, router, gate-up and down."""
     dense = [*(getattr(layer.self_attn, f"{part}_proj") for part in "qkvo"), router_of(layer)]
-    return [*map(Matrix.of, dense), *(Matrix.of(moe_of(layer).experts, name) for name in ("gate_up_proj", "down_proj"))]
+    return [
+        *map(Adapted.of, dense),
+        *(Adapted.of(moe_of(layer).experts, name) for name in ("gate_up_proj", "down_proj")),
+    ]
 
 
 def norms_of(layer: Any) -> list[Any]:
@@ -68,21 +70,20 @@ class Description:
         config, backbone, first = model.config, model.model, model.model.layers[0]
         self.kept: list[Any] = []
         self.rank = 0
-        table = [word for layer in backbone.layers for word in self._layer(layer)]
-        head = self._projection(Matrix.of(model.lm_head))
+        table, head = self._table(*map(self._layer, backbone.layers)), self._projection(Adapted.of(model.lm_head))
         *_, router, _, down = projections_of(first)
-        self.decoder = Decoder(
-            layers=self._address(np.array(table, np.int64)),
+        self.network = Network(
+            layers=table,
             layer_count=len(backbone.layers),
-            embedding=self._stored(Matrix.of(backbone.embed_tokens).weight),
+            embedding=self._stored(Adapted.of(backbone.embed_tokens).weight),
             final_norm=self._vector(backbone.norm.weight),
-            head=self._address(np.array(head, np.int64)),
+            head=self._table(head),
             hidden=config.hidden_size,
             heads=config.num_attention_heads,
             key_heads=config.num_key_value_heads,
             head_width=first.self_attn.head_dim,
             experts=down.weight.shape.experts,
-            chosen=router.module.top_k,
+            top_k=router.module.top_k,
             expert_width=down.weight.shape.inputs,
             rank=self.rank,
             norms_per_head=config.model_type == "qwen3_moe",
@@ -95,22 +96,23 @@ class Description:
         )
         self.logit_scale = 1 / config.logits_scaling if config.model_type == "granitemoe" else 1
 
-    def _layer(self, layer: Any) -> list[int]:
-        matrices = projections_of(layer)
-        queries, keys = (matrix.weight.shape.outputs for matrix in matrices[:2])
-        columns = 0, queries, queries + keys, 0, 0, 0, 0
-        words = [word for pair in zip(matrices, columns, strict=True) for word in self._projection(*pair)]
-        return words + [*(self._vector(norm.weight) for norm in norms_of(layer)), 0, 0][:4]
+    def _layer(self, layer: Any) -> Layer:
+        query, key, value, *others = map(self._projection, projections_of(layer))
+        joined = query, key._replace(column=query.outputs), value._replace(column=query.outputs + key.outputs)
+        norms = (self._vector(norm.weight) for norm in norms_of(layer))
+        return Layer(self._table(*joined), *map(self._table, others), *norms)
 
-    def _projection(self, matrix: Matrix, column: int = 0) -> list[int]:
-        a, b, rank, scale = NOTHING, NOTHING, 0, 0.0
+    def _projection(self, matrix: Adapted) -> Projection:
+        weight, bias = matrix.weight, self._vector(getattr(matrix.module, "bias", None))
+        projection = Projection(self._stored(weight), weight.shape.outputs, weight.shape.inputs, bias)
         for adapter in matrix.adapters:
             a, b = (self._stored(float_weight(factor.detach())) for factor in (adapter.a, adapter.b))
-            rank, scale = adapter.a.shape[-2], adapter.scale
-        self.rank = max(self.rank, rank)
-        (scale_bits,) = struct.unpack("<I", struct.pack("<f", scale))
-        bias = self._vector(getattr(matrix.module, "bias", None))
-        return [*self._stored(matrix.weight), *a, *b, *matrix.weight.shape[1:], rank, scale_bits, bias, column]
+            projection = projection._replace(a=a, b=b, rank=adapter.a.shape[-2], scale=float(adapter.scale))
+        self.rank = max(self.rank, projection.rank)
+        return projection
+
+    def _table(self, *records: tuple) -> int:
+        return self._address(np.frombuffer(packed(records), np.int64))
 
     def _stored(self, weight: Weight) -> Any:
         weight = readable(weight)

@@ -26,9 +26,9 @@ class CompiledGenerate(CausalLM):
                 inputs["compiled"] = CompiledForward(self, inputs["generation_config"].max_length)
         return stock(input_ids, **inputs)
 
-    def run(self, compiled: Any = None, **inputs: Any) -> Any:
+    def run(self, *args: Any, compiled: Any = None, **inputs: Any) -> Any:
         if compiled is None:
-            return super().run(**inputs)
+            return super().run(*args, **inputs)
         position = int(inputs["position_ids"][0, 0])
         for part in even_batches(inputs["input_ids"][0].tolist(), compiled.batch):
             logits, position = compiled.advance(part, position, 1), position + len(part)

@@ -7,7 +7,7 @@ No op records autograd history; `hf_moe_shard.experts` does that, once, for all 
 import logging
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,11 @@ class Routing(NamedTuple):
     rows: Tensor
     """`[T, C]`: each choice's row; R or more if it was left out."""
 
+    @classmethod
+    def empty(cls, choices: Tensor, experts: int) -> "Routing":
+        sizes = (experts + 1,), (choices.numel(),), (choices.numel(),), choices.shape
+        return cls(*(choices.new_empty(size, dtype=torch.int32) for size in sizes))
+
     def first(self, count: int) -> "Routing":
         return self._replace(slots=self.slots[:count], tokens=self.tokens[:count])
 
@@ -42,6 +47,43 @@ class LowRank(NamedTuple):
     """`[R, r]`, fp32."""
     factor: Tensor
     """`[E, N, r]`, or `[E, r, K]` when transposed. One expert may leave out E."""
+
+
+class Matmul(NamedTuple):
+    """Each row times its expert's matrix: `[R, K] -> [R, N]`, or `[R, N] -> [R, K]` with `transpose`.
+
+    Row i is `x[gather[i]]` if `gather` is given. Without `offsets` there is one expert. Rows of no expert come out
+    zero. `bias` is `[E, N]`. Products are as precise as `out_dtype` (by default x's), and are summed in fp32.
+    """
+
+    x: Tensor
+    weight: Weight
+    offsets: Tensor | None = None
+    gather: Tensor | None = None
+    transpose: bool = False
+    low_rank: LowRank | None = None
+    bias: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+
+    def checked_shape(self) -> tuple[int, int]:
+        """The result's rows and columns. Kernels read by address, so a wrong size would not fail by itself."""
+        x, (experts, outputs, inputs), offsets, gather = self.x, self.weight.shape, self.offsets, self.gather
+        columns, depth = (inputs, outputs) if self.transpose else (outputs, inputs)
+        rows = (x if gather is None else gather).shape[0]
+        if x.shape[1:] != (depth,):
+            raise ValueError(f"Rows of width {x.shape[-1]} cannot multiply a weight that takes {depth}")
+        if (groups := 1 if offsets is None else offsets.shape[0] - 1) != experts:
+            raise ValueError(f"Rows sorted among {groups} experts cannot multiply a weight that has {experts}")
+        if self.low_rank is not None:
+            (count, rank), shape = self.low_rank.rows.shape, tuple(self.low_rank.factor.shape)
+            if count != rows or (1, *shape)[-3:] != (
+                experts,
+                *((rank, columns) if self.transpose else (columns, rank)),
+            ):
+                raise ValueError(f"A LoRA factor of shape {shape} does not fit {self.weight.shape}")
+        if self.bias is not None and self.bias.numel() != experts * columns:
+            raise ValueError(f"A bias of shape {tuple(self.bias.shape)} does not fit {self.weight.shape}")
+        return rows, columns
 
 
 class LogitTransform(NamedTuple):
@@ -72,23 +114,12 @@ class Backend:
         rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=flat.device))
         return Routing(offsets, slots.int(), (slots // choices.shape[1]).int(), rows.int().view(choices.shape))
 
-    def matmul(
-        self,
-        x: Tensor,
-        weight: Weight,
-        offsets: Tensor | None = None,
-        *,
-        gather: Tensor | None = None,
-        transpose: bool = False,
-        low_rank: LowRank | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        """Each row times its expert's matrix: `[R, K] -> [R, N]`, or `[R, N] -> [R, K]` with `transpose`.
+    def matmul(self, x: Tensor, weight: Weight, offsets: Tensor | None = None, **options: Any) -> Tensor:
+        """The arguments are `Matmul`'s fields."""
+        return self.multiply(Matmul(x, weight, offsets, **options))
 
-        Row i is `x[gather[i]]` if `gather` is given. Without `offsets` there is one expert. Rows of no expert come
-        out zero. `bias` is `[E, N]`. Products are as precise as `out_dtype` (by default x's), and are summed in fp32.
-        """
+    def multiply(self, call: Matmul) -> Tensor:
+        x, weight, offsets, gather, transpose, low_rank, bias, out_dtype = call
         x = _gathered(x, gather).to(out_dtype or x.dtype)
         out = x.new_zeros(len(x), weight.shape.inputs if transpose else weight.shape.outputs)
         for expert, span in spans(offsets, len(x)):
@@ -105,7 +136,6 @@ class Backend:
         left: Tensor,
         right: Tensor,
         offsets: Tensor | None = None,
-        *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
         out_dtype: torch.dtype = torch.float32,
@@ -165,6 +195,11 @@ class Backend:
 def note_slow_path(format: Format, backend: str) -> None:
     message = f"{format} has no {backend} decoder, so it is decoded an expert at a time, which is several times slower."
     logging.getLogger(__name__).warning(message)
+
+
+def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
 
 
 def _gathered(x: Tensor, gather: Tensor | None) -> Tensor:

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from operator import attrgetter
 from types import SimpleNamespace
 
@@ -16,11 +17,11 @@ from hf_moe_shard.cli import main
 from hf_moe_shard.decoding.compiled import CompiledForward
 from hf_moe_shard.decoding.sampling import Sampler
 from hf_moe_shard.decoding.text import TextStream
-from tests.families import FAMILIES, VOCABULARY, adapt, load, randomize, tiny_tokenizer
+from tests.families import EXPERTS, FAMILIES, VOCABULARY, adapt, load, load_stock, randomize, tiny_tokenizer
 from tests.gguf_files import wide, write_gguf
 from tests.packers import quantize_checkpoint
 
-# Heads of 32 suit every vector width. With all experts chosen, rounding cannot change the routing.
+# Heads of 32 suit every vector width.
 SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.06}
 FREE = {"stop_token_ids": []}
 
@@ -34,17 +35,36 @@ def log_probs(model, ids):
     return model.eval()(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
 
+def without_near_ties(model, ids):
+    """Redraw each token at which a router's choice is so close that rounding could change it."""
+    routers = [module for module in model.modules() if hasattr(module, "top_k") and hasattr(module, "weight")]
+    routers = [router for router in routers if not hasattr(router, "base_layer")]
+    for seed in range(1, 100):
+        gaps = []
+
+        def note(router, _, outputs, gaps=gaps):
+            (logits,) = (out for out in outputs if out.shape[-1] == EXPERTS)
+            gaps.append(-logits.topk(router.top_k + 1).values[:, -2:].diff()[:, 0] / logits.std())
+
+        with ExitStack() as hooks:
+            for router in routers:
+                hooks.enter_context(router.register_forward_hook(note))
+            log_probs(model, ids)
+        if not (tied := torch.stack(gaps).amin(0).numpy() < 5e-3).any():
+            return ids
+        ids = np.where(tied, tokens(len(ids), seed), ids).tolist()
+    pytest.fail("Near ties remain")
+
+
 def assert_follows_the_forward(model, length=230):
-    """Scoring reads a batch; generating after it reads one token at a time, on the same cache."""
-    session, ids = Session(model, compiled=True), tokens(length)
-    errors = (
-        torch.tensor(session.score(ids)) - log_probs(model, ids)[:-1].gather(1, torch.tensor(ids)[1:, None])[:, 0]
-    ).abs()
-    # A near tie between two experts may go the other way for a rare token.
-    assert errors.quantile(0.95) < 5e-3
-    new = session.generate(ids, 40, **FREE).token_ids
-    expected = log_probs(model, ids + new)[length - 1 : -1]
-    assert (expected.amax(-1) - expected[range(40), new]).quantile(0.95) < 5e-3
+    """Every token, of a batch and then of single tokens on that batch's cache."""
+    ids = without_near_ties(model, tokens(length + 30))
+    expected, session = log_probs(model, ids), Session(model, compiled=True)
+    scores = expected[range(length - 1), ids[1:length]].tolist()
+    assert session.score(ids[:length]) == pytest.approx(scores, abs=5e-3)
+    for position in range(length - 1, len(ids)):
+        logits = session._forward.advance([ids[position]], position, 1)[0]
+        torch.testing.assert_close(logits.log_softmax(-1), expected[position], rtol=0, atol=5e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -229,14 +249,15 @@ def test_chat(checkpoint, tmp_path, capsys, monkeypatch):
 
 
 def test_generate_takes_the_compiled_step_only_where_nothing_is_lost(checkpoint, monkeypatch):
-    model = adapt(load(checkpoint(**SHAPE), torch.bfloat16, expert_format="nf4")).eval()
+    # With all experts chosen, rounding cannot change the routing.
+    model = adapt(load(checkpoint(**SHAPE, num_experts_per_tok=EXPERTS), torch.bfloat16, expert_format="nf4")).eval()
     calls, advance = [], CompiledForward.advance
     monkeypatch.setattr(CompiledForward, "advance", lambda *arguments: calls.append(1) or advance(*arguments))
     prompt, options = torch.tensor([tokens(9)]), {"max_new_tokens": 40, "min_new_tokens": 40}
     for use_cache in (True, False):
         ids = model.generate(prompt, use_cache=use_cache, **options)[0].tolist()
         expected = log_probs(model, ids)[8:-1].index_fill(1, torch.tensor(2), -torch.inf)
-        assert (expected.amax(-1) - expected[range(40), ids[9:]]).quantile(0.9) < 0.05
+        assert (expected.amax(-1) - expected[range(40), ids[9:]]).max() < 0.05
     assert len(calls) == 80
 
     model.generate(prompt, attention_mask=(torch.arange(9)[None] > 1).long(), **options)
@@ -245,6 +266,24 @@ def test_generate_takes_the_compiled_step_only_where_nothing_is_lost(checkpoint,
     with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
         model.generate(prompt, **options)
     assert len(calls) == 80
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_step_is_as_accurate_as_stock_bf16_on_a_rescaled_model(checkpoint, dtype):
+    """An outlier channel, and values beyond fp16's range where the dtype has room, leave the function as it was."""
+    path = checkpoint("mixtral", **SHAPE | {"hidden_size": 320}, num_experts_per_tok=EXPERTS)
+    model, ids = load(path, dtype), tokens(40)
+    outlier, values = (2**7, 1) if dtype == torch.float16 else (2**13, 2**20)
+    for name, weight in model.named_parameters():
+        if "layernorm" in name:
+            weight.data[7] *= outlier
+        elif any(part in name for part in ("q_proj", "k_proj", "v_proj", "gate")):
+            weight.data[..., 7] /= outlier
+        weight.data *= values if "v_proj" in name else 1 / values if "o_proj" in name else 1
+    exact, stock = (log_probs(load_stock(path, dtype=kind), ids) for kind in (torch.float32, torch.bfloat16))
+    forward = Session(model, compiled=True)._forward
+    parts = [forward.advance(ids[:30], 0, 30), *(forward.advance([ids[at]], at, 1) for at in range(30, 40))]
+    assert (torch.cat(parts).log_softmax(-1) - exact).norm(dim=1).max() < (stock - exact).norm(dim=1).max()
 
 
 def test_settings_that_a_family_ignores_and_a_routers_own(checkpoint):
@@ -334,9 +373,9 @@ def test_a_stray_byte_does_not_end_the_stream():
     [
         ("mlp.gate", "top_k", 7, "between 1 and 6 experts"),
         ("mlp.gate", "top_k", 0, "between 1 and 6 experts"),
-        ("self_attn.config", "num_key_value_heads", 3, "key heads that divide"),
-        ("self_attn.config", "num_attention_heads", 8, "the config's shape"),
-        ("self_attn.config", "vocab_size", 999, "the config's shape"),
+        ("config", "num_key_value_heads", 3, "key heads that divide"),
+        ("config", "num_attention_heads", 8, "the config's shape"),
+        ("config", "vocab_size", 999, "the config's shape"),
         ("input_layernorm", "weight", torch.nn.Parameter(torch.ones(32)), "own norms"),
         ("self_attn", "k_proj", torch.nn.Identity(), "plain projections"),
         ("mlp", "experts", torch.nn.Identity(), "SwiGLU experts"),
@@ -345,6 +384,6 @@ def test_a_stray_byte_does_not_end_the_stream():
 def test_the_step_refuses_what_it_does_not_list(checkpoint, path, name, value, need):
     model = load(checkpoint(**SHAPE))
     for layer in model.model.layers:
-        setattr(attrgetter(path)(layer), name, value)
+        setattr(model.config if path == "config" else attrgetter(path)(layer), name, value)
     with pytest.raises(ValueError, match=need):
         Session(model, compiled=True)

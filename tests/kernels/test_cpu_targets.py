@@ -17,6 +17,7 @@ from hf_moe_shard.kernels.cpu import target
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instruction sets")
 ROOT = Path(__file__).parents[2]
 CONFORMANCE = "-m", "pytest", "-q", "tests/kernels/test_conformance.py", "tests/kernels/test_cpu_attention.py"
+CONFORMANCE += ("tests/kernels/test_cpu_accuracy.py",)
 
 
 def run_with(variables, *arguments):
@@ -34,13 +35,13 @@ def run_for(name, features, *arguments):
 def test_conformance_on_narrower_vectors(name, features):
     if features and not target.AVX512:
         pytest.skip("the other tests already run on this machine's AVX2")
-    assert " passed" in run_for(name, features, *CONFORMANCE, "-k", "numba or runs_of_keys")
+    assert " passed" in run_for(name, features, *CONFORMANCE, "-k", "numba or runs_of_keys or cpu_accuracy")
 
 
 @pytest.mark.skipif(target.LANES != 8, reason="emulates AVX-512 on AVX2")
 def test_conformance_and_the_compiled_step_on_sixteen_lanes(tmp_path):
     more = "tests/kernels/test_cpu_dropout.py", "tests/decoding/test_session.py", "-p", "tests.kernels.sixteen_lanes"
-    chosen = "numba or runs_of_keys or cpu_dropout or the_compiled_step_on"
+    chosen = "numba or runs_of_keys or cpu_accuracy or cpu_dropout or the_compiled_step_on"
     assert " passed" in run_with({"NUMBA_CACHE_DIR": str(tmp_path)}, *CONFORMANCE, *more, "-k", chosen)
 
 
@@ -50,7 +51,7 @@ import numba
 from hf_moe_shard.kernels.cpu import tiles, vectors as v
 @numba.njit("void(int64)")
 def sample(at):
-    tiles.add_int16_tile(tiles.listed_at(at), at, at, at, at, at)
+    tiles.try_int16_tile(tiles.listed_at(at), at, at, at, at, at)
     v.store_bfloat16(at, v.exp(v.look_up(v.load_table(at), v.load_nibbles(at))))
     v.transpose_square(at, at, at, at)
 print(sample.inspect_asm(sample.signatures[0]))

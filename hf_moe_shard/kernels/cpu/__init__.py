@@ -9,20 +9,19 @@ from torch import Tensor
 from ...formats import NF4, Float, PackedFormat, Weight, float_weight
 from ...formats.nf4 import LEVELS, midpoints
 from ..memory import empty_on_cpu
-from ..reference import Backend, LogitTransform, LowRank, Routing, note_slow_path, spans
+from ..reference import Backend, LogitTransform, Matmul, Routing, check_shape, note_slow_path, spans
 from . import rowwise
 from .attention import Heads, Scoring, Sizes, attention, scratch_floats
-from .decoders import NOTHING, column_step, readable, stored
+from .decoders import column_step, readable, stored
 from .dropout import dropout
-from .matmul import FEW_ROWS, TASK_ROWS, Product, grouped_matmul
+from .matmul import FEW_ROWS, NO_PRODUCT, TASK_ROWS, Product, depth_block, grouped_matmul
 from .outer import grouped_outer
 from .packing import nearest_nibbles
-from .panels import MAX_COLUMNS, MAX_DEPTH, narrow_rows, narrow_run_bytes
-from .rows import ABSENT, Matrix, matrix, pointer
+from .panels import MAX_COLUMNS, narrow_rows, run_at
+from .rows import ABSENT, Matrix, check_indices, matrix, pointer
 from .target import AVX2, KINDS
 from .transposing import transpose as transpose_squares
 
-_NO_PRODUCT = Product(ABSENT, NOTHING, False, 0, MAX_DEPTH)
 _WIDE = 64
 _NF4_BOUNDS = midpoints(LEVELS)
 
@@ -49,64 +48,38 @@ class NumbaBackend(Backend):
 
     def route(self, choices: Tensor, experts: int) -> Routing:
         choices = choices.long().contiguous()
-        sizes = (experts + 1,), (choices.numel(),), (choices.numel(),), choices.shape
-        routing = Routing(*(choices.new_empty(size, dtype=torch.int32) for size in sizes))
+        routing = Routing.empty(choices, experts)
         count = rowwise.route(pointer(choices), choices.numel(), choices.shape[1], experts, *map(pointer, routing))
         return routing if count == choices.numel() else routing.first(count)
 
-    def matmul(
-        self,
-        x: Tensor,
-        weight: Weight,
-        offsets: Tensor | None = None,
-        *,
-        gather: Tensor | None = None,
-        transpose: bool = False,
-        low_rank: LowRank | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    def multiply(self, call: Matmul) -> Tensor:
+        (x, weight, offsets, gather, transpose, low_rank, bias, out_dtype), (rows, columns) = call, call.checked_shape()
         weight = readable(weight)
         if (described := stored(weight)) is None:
             note_slow_path(weight.format, self.name)
-            options = {"gather": gather, "low_rank": low_rank, "bias": bias, "out_dtype": out_dtype}
-            return super().matmul(x, weight, offsets, transpose=transpose, **options)  # type: ignore[arg-type]
-        x, (experts, columns, depth) = _floats(x), weight.shape
-        if transpose:
-            columns, depth = depth, columns
-        if x.shape[1] != depth:
-            raise ValueError(f"Rows of width {x.shape[1]} cannot multiply a weight that takes {depth}")
-        rows = x.shape[0] if gather is None else gather.shape[0]
+            return super().multiply(call)
+        check_indices("offsets", offsets, rising=True)
+        check_indices("gather", gather, len(x))
+        x, experts, (stored_rows, depth) = _floats(x), weight.shape.experts, x.shape
         out = _empty(x, rows, columns, out_dtype)
 
         along_depth = transpose != (isinstance(weight.format, Float) and weight.format.transposed)
-        main = Product(
-            matrix(x, gather), described, along_depth, depth, _depth_block(along_depth), out.dtype != torch.float32
-        )
-        if AVX2 and main.rounds and x.shape[0] > FEW_ROWS:
-            run_bytes = narrow_run_bytes(main.depth_block)
-            runs = _empty(x, -(-depth // main.depth_block) * x.shape[0], run_bytes, torch.uint8)
-            narrow_rows(matrix(x), x.shape[0], depth, main.depth_block, pointer(runs), run_bytes)
-            main = main._replace(narrow=pointer(runs), narrow_rows=x.shape[0], run_bytes=run_bytes)
-        update = _NO_PRODUCT
+        runs, update = None, NO_PRODUCT
+        if AVX2 and out.dtype != torch.float32 and stored_rows > FEW_ROWS:
+            block = depth_block.py_func(along_depth)
+            runs = empty_on_cpu((run_at.py_func(0, block, -(-depth // block) * stored_rows),), torch.uint8)
+            narrow_rows(matrix(x), stored_rows, depth, block, pointer(runs))
+        main = Product(matrix(x, gather), described, along_depth, depth, pointer(runs), stored_rows)
         if low_rank is not None:
             reduced, factor = _floats(low_rank.rows), float_weight(_floats(low_rank.factor))
-            rank = reduced.shape[1]
-            if reduced.shape[0] != rows or factor.shape != (
-                experts,
-                *((rank, columns) if transpose else (columns, rank)),
-            ):
-                raise ValueError(f"A LoRA factor of shape {tuple(factor.shape)} does not fit {tuple(weight.shape)}")
-            update = Product(matrix(reduced), stored(factor), transpose, rank, _depth_block(transpose))  # type: ignore[arg-type]
+            update = Product(matrix(reduced), stored(factor), transpose, reduced.shape[1])  # type: ignore[arg-type]
         bias = None if bias is None else _floats(bias).view(experts, columns)
         # Wide blocks stream best, but every thread needs a few tasks.
         few_tasks = experts * columns < 4 * MAX_COLUMNS * torch.get_num_threads()
         wide = along_depth and not (few_tasks and column_step(weight.format) < MAX_COLUMNS)
         task = TASK_ROWS if columns >= _WIDE else TASK_ROWS // 10, MAX_COLUMNS if wide else MAX_COLUMNS // 2
-        biases = ABSENT if bias is None else matrix(bias)
-        grouped_matmul(
-            main, update, biases, matrix(out), pointer(offsets), experts, rows, columns, task, row_width=depth
-        )
+        operands = main, update, ABSENT if bias is None else matrix(bias), matrix(out), pointer(offsets)
+        grouped_matmul(*operands, experts, rows, columns, *task, row_width=max(depth, update.depth))
         return out
 
     def outer(
@@ -114,13 +87,17 @@ class NumbaBackend(Backend):
         left: Tensor,
         right: Tensor,
         offsets: Tensor | None = None,
-        *,
         gather_left: Tensor | None = None,
         gather_right: Tensor | None = None,
         out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
         left, right = _floats(left), _floats(right)
         experts, rows = 1 if offsets is None else len(offsets) - 1, len(left if gather_left is None else gather_left)
+        check_indices("offsets", offsets, rising=True)
+        for x, gather in ((left, gather_left), (right, gather_right)):
+            check_indices("gather", gather, len(x))
+            if (count := len(x if gather is None else gather)) != rows:
+                raise ValueError(f"The two sides of a weight's gradient have {rows} and {count} rows")
         out = _empty(left, experts * left.shape[1], right.shape[1], out_dtype).view(experts, left.shape[1], -1)
         if AVX2 and out_dtype != torch.float32 and min(*out.shape[1:], rows // experts) >= _WIDE:
             # A 16-bit weight's gradient: the matmul's integer tile is twice as fast, which repays a transposition.
@@ -138,12 +115,15 @@ class NumbaBackend(Backend):
 
     def swiglu(self, gate_up: Tensor, row_weights: Tensor) -> Tensor:
         gate_up, row_weights = _floats(gate_up), row_weights.float().contiguous()
+        check_shape("row_weights", row_weights, len(gate_up))
         out = _empty(gate_up, gate_up.shape[0], gate_up.shape[1] // 2)
         rowwise.swiglu(matrix(gate_up), pointer(row_weights), matrix(out), *out.shape, row_width=out.shape[1])
         return out
 
     def swiglu_backward(self, grad: Tensor, gate_up: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
         grad, gate_up, row_weights = _floats(grad), _floats(gate_up), row_weights.float().contiguous()
+        check_shape("gate_up", gate_up, len(grad), 2 * grad.shape[1])
+        check_shape("row_weights", row_weights, len(grad))
         out, grad_weights = _empty(gate_up, *gate_up.shape), torch.empty_like(row_weights)
         operands = matrix(grad), matrix(gate_up), pointer(row_weights), matrix(out), pointer(grad_weights)
         rowwise.swiglu_backward(*operands, *grad.shape, row_width=grad.shape[1])
@@ -151,6 +131,7 @@ class NumbaBackend(Backend):
 
     def combine(self, values: Tensor, rows: Tensor) -> Tensor:
         values = _floats(values)
+        check_indices("rows", rows)
         out = values.new_empty((rows.shape[0], values.shape[1]))
         count, width = values.shape
         rowwise.combine(matrix(values), count, pointer(rows), matrix(out), *rows.shape, width, row_width=width)
@@ -158,6 +139,9 @@ class NumbaBackend(Backend):
 
     def cross_entropy_(self, logits: Tensor, labels: Tensor, transform: LogitTransform, smoothing: float) -> Tensor:
         labels, losses = labels.long().contiguous(), logits.new_empty(len(logits), dtype=torch.float32)
+        check_shape("labels", labels, len(logits))
+        if _floats(logits) is not logits:
+            raise ValueError("The loss overwrites the logits, which must be contiguous")
         if len(labels) and labels.max() >= logits.shape[1]:
             raise ValueError(f"The label {int(labels.max())} is outside the vocabulary of {logits.shape[1]} tokens")
         options = map(float, (*transform, smoothing))
@@ -167,6 +151,7 @@ class NumbaBackend(Backend):
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, grad: Tensor | None = None) -> Tensor:
         x, weight, grad = _floats(x), _floats(weight), None if grad is None else _floats(grad)
+        check_shape("grad", grad, *x.shape)
         out, grads = torch.empty_like(x), ABSENT if grad is None else matrix(grad)
         operands = matrix(x), matrix(weight.view(x.shape[1])), grads, matrix(out)
         rowwise.rms_norm(*operands, *x.shape, float(epsilon), row_width=x.shape[1])
@@ -212,8 +197,10 @@ def _attend(
     seed: int,
 ) -> None:
     (batch, queries, heads, width), (_, keys, key_heads, _) = x[0].shape, x[1].shape
-    if heads % key_heads or not x[1].shape == x[2].shape == (batch, keys, key_heads, width):
+    if heads % key_heads or out.shape != x[0].shape or {x[1].shape, x[2].shape} != {(batch, keys, key_heads, width)}:
         raise ValueError(f"Attention cannot take the shapes {[tuple(part.shape) for part in x]}")
+    check_shape("visible", visible, batch, queries, 2)
+    check_indices("visible", visible, keys + 1)
     sizes = Sizes(batch, queries, keys, key_heads, heads // key_heads, width)
     bias = None if bias is None else _floats(bias).view(heads * queries, keys)
     scoring = Scoring(float(scale), ABSENT if bias is None else matrix(bias), float(rate), seed)
@@ -228,10 +215,6 @@ def _attend(
 
 def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
     return empty_on_cpu((rows, columns), dtype or like.dtype)
-
-
-def _depth_block(along_depth: bool) -> int:
-    return MAX_DEPTH // 2 if along_depth else MAX_DEPTH
 
 
 def _floats(tensor: Tensor) -> Tensor:

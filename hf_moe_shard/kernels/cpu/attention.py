@@ -53,25 +53,16 @@ def scratch_floats(sizes: Sizes) -> int:
 @kernel
 def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: Sizes, s: Scoring) -> None:
     """Write `out` or, given `grads`, read it as the result's gradient. `visible` is int32 `[batch, queries, 2]`."""
-    backward = grads.query[0] != 0
+    backward = grads.query.address != 0
     stride = 4 * round_up(n.width, WIDTH)
     size = (round_up(n.keys, WIDTH) + WIDTH) * stride
-    column_keys, keys = team[3], team[3] + 4 * (round_up(n.keys, WIDTH) + WIDTH)
+    column_keys, keys = team.scratch, team.scratch + 4 * (round_up(n.keys, WIDTH) + WIDTH)
     values = keys + size
     if s.dropout:
         write_column_keys(column_keys, round_up(n.keys, WIDTH), s.seed)
-    key_panels, value_panels, key_grads, value_grads = (
-        keys + 2 * size,
-        keys + 3 * size,
-        keys + 4 * size,
-        keys + 5 * size,
-    )
-    queries = keys + 6 * size
-    incoming, sums, weights = (
-        queries + QUERY_BLOCK * stride,
-        queries + 2 * QUERY_BLOCK * stride,
-        queries + 3 * QUERY_BLOCK * stride,
-    )
+    key_panels, value_panels, key_grads = keys + 2 * size, keys + 3 * size, keys + 4 * size
+    value_grads, queries, block = keys + 5 * size, keys + 6 * size, QUERY_BLOCK * stride
+    incoming, sums, weights = queries + block, queries + 2 * block, queries + 3 * block
     while True:
         task = next_task(team)
         if task >= n.batch * n.key_heads:
@@ -96,7 +87,7 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
                 draws = column_keys + 4 * start, batch * n.key_heads * n.group * n.queries + bias_row
                 for row in range(rows):
                     at = visible + 8 * (first + row)
-                    if s.bias[0]:
+                    if s.bias.address:
                         read_row(s.bias, bias_row + row, start, min(span, n.keys - start), slopes)
                         add_scaled(weights + row * line, slopes, 1 / s.scale, min(span, n.keys - start))
                     softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, s.scale)
@@ -122,9 +113,9 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
 
 @helper
 def _drop(block: int, rows: int, line: int, span: int, draws: tuple[int, int], s: Scoring) -> None:
-    """`draws` are the first column's key and the first row's number."""
+    column_keys, first_row = draws
     for row in range(rows if s.dropout else 0):
-        drop_run(block + row * line, draws[0], span, draws[1] + row, s.dropout, s.seed)
+        drop_run(block + row * line, column_keys, span, first_row + row, s.dropout, s.seed)
 
 
 @helper

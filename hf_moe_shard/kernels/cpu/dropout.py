@@ -38,7 +38,7 @@ def drop_run(values: int, keys: int, count: int, row: int, rate: float, seed: in
 
 @kernel
 def dropout(team: Team, x: Matrix, out: Matrix, rows: int, width: int, rate: float, seed: int) -> None:
-    values, keys = team[3], team[3] + 4 * (width + LANES)
+    values, keys = team.scratch, team.scratch + 4 * (width + LANES)
     write_column_keys(keys, width, seed)
     for row in share(team, rows):
         read_row(x, row, 0, width, values)

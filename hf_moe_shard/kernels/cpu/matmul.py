@@ -8,38 +8,56 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import panels
 from . import vectors as v
-from .decoders import Stored
+from .decoders import NOTHING, Stored, decode_tile
+from .decoders.interface import try_dot_rows
 from .launch import SCRATCH_BYTES, Team, kernel, next_task
-from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, pack_columns, pack_rows, panel_bytes, steps_for
-from .rows import Matrix, add_scaled, cell, read_row, round_up, source_row, write_row
-from .single_row import WORK_BYTES, already_split, multiply_row, split_bytes, split_row
+from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, Window, pack_columns, pack_rows, panel_bytes
+from .rows import ABSENT, Matrix, add_scaled, dot, read_row, round_up, source_row, write_row
 from .target import LANES, helper, inline
-from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_columns, add_int16_tile, evenly_spaced, listed_at
+from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_columns, evenly_spaced, listed_at, try_int16_tile
 
 TASK_ROWS = 170 * HEIGHT
 FEW_ROWS = 3
 """Up to this many rows, laying out panels costs more than it saves."""
+SPAN_BYTES = 24
+"""A row of what `split_groups` gives."""
 
 _ROW_BYTES = 4 * (MAX_DEPTH + LANES)
 _SUMS_BYTES = round_up.py_func(TASK_ROWS * 4 * (MAX_COLUMNS + LANES), 64)
-assert _SUMS_BYTES + (HEIGHT + 2) * _ROW_BYTES + STAGING_BYTES + PANELS_BYTES <= SCRATCH_BYTES
+assert _SUMS_BYTES + (HEIGHT + 2) * _ROW_BYTES + STAGING_BYTES + 2 * PANELS_BYTES <= SCRATCH_BYTES
 
 
 class Product(NamedTuple):
+    """Rows times a weight: one of a matmul's two terms."""
+
     x: Matrix
     weight: Stored
     transpose: bool
     depth: int
-    depth_block: int
-    rounds: bool = False
-    """The result is wanted to 16 bits only."""
-    narrow: int = 0
+    runs: int = 0
     """The address of x as int16 runs, or 0 to multiply in fp32."""
-    narrow_rows: int = 0
-    run_bytes: int = 0
-    split: int = 0
-    """If x is fp32 and already split for `multiply_row`, where."""
+    stored_rows: int = 0
+    """How many rows those runs hold."""
+
+
+NO_PRODUCT = Product(ABSENT, NOTHING, False, 0)
+
+
+@inline
+def depth_block(transpose: bool) -> int:
+    return MAX_DEPTH // 2 if transpose else MAX_DEPTH
+
+
+class Task(NamedTuple):
+    """`rows` of one expert from `first` on, and `width` columns from `column` on. Expert -1 is none."""
+
+    expert: int
+    first: int
+    rows: int
+    column: int
+    width: int
 
 
 @kernel
@@ -53,9 +71,10 @@ def grouped_matmul(
     experts: int,
     rows: int,
     columns: int,
-    task_shape: tuple[int, int],
+    row_block: int,
+    column_block: int,
 ) -> None:
-    spans, column_block = split_groups(offsets, experts, rows, task_shape[0]), task_shape[1]
+    spans = split_groups(offsets, experts, rows, row_block)
     blocks = (columns + column_block - 1) // column_block
     while True:
         task = next_task(team)
@@ -64,33 +83,23 @@ def grouped_matmul(
         expert, first, count = spans[task // blocks, 0], spans[task // blocks, 1], spans[task // blocks, 2]
         column = task % blocks * column_block
         width = min(column_block, columns - column)
-        stride = multiply_block(
-            main, update, bias, expert if expert < experts else -1, first, count, column, width, team[3]
-        )
+        block = Task(expert if expert < experts else -1, first, count, column, width)
+        stride = multiply_block(main, update, bias, block, team.scratch)
         for row in range(count):
-            write_row(out, first + row, column, width, team[3] + row * stride)
+            write_row(out, first + row, column, width, team.scratch + row * stride)
 
 
 @helper
-def multiply_block(
-    main: Product,
-    update: Product,
-    bias: Matrix,
-    expert: int,
-    first: int,
-    count: int,
-    column: int,
-    width: int,
-    sums: int,
-) -> int:
+def multiply_block(main: Product, update: Product, bias: Matrix, task: Task, sums: int) -> int:
     """One task, left as fp32 at the start of the thread's scratch `sums`. Returns its rows' stride."""
+    expert, _, count, column, width = task
     stride = 4 * (round_up(width, WIDTH) + LANES)
     v.zero_bytes(sums, (count if count <= FEW_ROWS and not main.transpose else round_up(count, HEIGHT)) * stride)
     if expert >= 0:
-        for row in range(count if bias[0] else 0):
+        for row in range(count if bias.address else 0):
             read_row(bias, expert, column, width, sums + row * stride)
-        _add_product(main, expert, first, count, column, width, sums, stride, sums + _SUMS_BYTES)
-        _add_product(update, expert, first, count, column, width, sums, stride, sums + _SUMS_BYTES)
+        _add_product(main, task, sums, stride, sums + _SUMS_BYTES)
+        _add_product(update, task, sums, stride, sums + _SUMS_BYTES)
     return stride
 
 
@@ -118,54 +127,66 @@ def split_groups(offsets: int, experts: int, rows: int, limit: int) -> np.ndarra
 
 
 @helper
-def _add_product(
-    p: Product, expert: int, first: int, count: int, column: int, width: int, sums: int, stride: int, work: int
-) -> None:
-    if not p.depth:
+def _add_product(p: Product, task: Task, sums: int, stride: int, work: int) -> None:
+    if p.depth and task.rows <= FEW_ROWS and not p.transpose:
+        _add_few_rows(p, task, sums, stride, work)
         return
-    if count <= FEW_ROWS and not p.transpose:
-        _add_few_rows(p, expert, first, count, column, width, sums, stride, work)
-        return
+    expert, first, count, column, width = task
     x_rows, starts, scales = work, work + HEIGHT * _ROW_BYTES, work + (HEIGHT + 1) * _ROW_BYTES
     staging = scales + _ROW_BYTES
-    panels, narrow = staging + STAGING_BYTES, p.narrow != 0
-    for start in range(0, p.depth, p.depth_block):
-        depth = min(p.depth_block, p.depth - start)
+    float_panels, int_panels, narrow = staging + STAGING_BYTES, staging + STAGING_BYTES + PANELS_BYTES, p.runs != 0
+    block = depth_block(p.transpose)
+    for start in range(0, p.depth, block):
+        depth = min(block, p.depth - start)
+        window = Window(p.weight, expert, column, width, start, depth)
         if p.transpose:
-            pack_columns(p.weight, expert, column, width, start, depth, narrow, staging, panels, scales)
-        else:
-            pack_rows(p.weight, expert, column, width, start, depth, narrow, staging, panels, scales)
-        runs = p.narrow + start // p.depth_block * p.narrow_rows * p.run_bytes + 64
+            pack_columns(window, narrow, staging, int_panels, scales)
+        elif narrow:
+            pack_rows(window, narrow, staging, int_panels, scales)
+        # A bit for each fp32 panel. Those, and fp32 rows, are made when a tile first needs them.
+        packed = 0
         for top in range(0, count, HEIGHT):
             # A short last tile repeats the last row into spare sums.
-            for row in range(HEIGHT):
-                index = first + min(top + row, count - 1)
-                if narrow:
-                    v.set_int64(starts + 8 * row, runs + source_row(p.x, index) * p.run_bytes)
-                else:
-                    read_row(p.x, index, start, depth, x_rows + row * _ROW_BYTES)
+            for row in range(HEIGHT if narrow else 0):
+                run = start // block * p.stored_rows + source_row(p.x, first + min(top + row, count - 1))
+                v.set_int64(starts + 8 * row, panels.run_at(p.runs, block, run))
+            rows_read = False
             for left in range(0, width, WIDTH):
-                panel, target = panels + left // WIDTH * panel_bytes(depth, narrow), sums + top * stride + 4 * left
-                if narrow:
-                    add_int16_tile(listed_at(starts), panel, steps_for(depth, True), scales + 4 * left, target, stride)
-                else:
-                    rows = evenly_spaced(x_rows, _ROW_BYTES)
-                    add_float_columns(width - left, rows, 4, panel, PANEL_STEP, depth, target, stride)
+                index, columns, target = left // WIDTH, min(WIDTH, width - left), sums + top * stride + 4 * left
+                if narrow and columns == WIDTH:
+                    panel, pairs = int_panels + index * panel_bytes(depth, True), panels.steps_for(depth, True)
+                    if try_int16_tile(listed_at(starts), panel, pairs, scales + 4 * left, target, stride):
+                        continue
+                for row in range(0 if rows_read else HEIGHT):
+                    read_row(p.x, first + min(top + row, count - 1), start, depth, x_rows + row * _ROW_BYTES)
+                rows_read, panel, step = True, float_panels + index * panel_bytes(depth, False), PANEL_STEP
+                if p.transpose:
+                    panel, step = staging + 4 * left, panels.staging_stride(width)
+                elif not packed >> index & 1:
+                    window = Window(p.weight, expert, column + left, columns, start, depth)
+                    pack_rows(window, np.bool_(False), staging, panel, scales)
+                    packed |= 1 << index
+                add_float_columns(columns, evenly_spaced(x_rows, _ROW_BYTES), 4, panel, step, depth, target, stride)
 
 
 @helper
-def _add_few_rows(
-    p: Product, expert: int, first: int, count: int, column: int, width: int, sums: int, stride: int, work: int
-) -> None:
-    products, values = work + WORK_BYTES, work + WORK_BYTES + _ROW_BYTES
+def _add_few_rows(p: Product, task: Task, sums: int, stride: int, work: int) -> None:
+    """Memory sets the pace here, so each row is multiplied in fp32 with the weight as it lies."""
+    (expert, first, count, column, width), products, values = task, work, work + _ROW_BYTES
     for row in range(count):
-        if p.split:
-            at = p.split + source_row(p.x, first + row) * split_bytes(p.depth)
-            x = already_split(cell(p.x, first + row, 0), p.depth, at)
-        else:
-            read_row(p.x, first + row, 0, p.depth, values)
-            needs_split = p.rounds and p.weight[4] and not p.weight[5]
-            x = split_row(values, p.depth, values + 4 * round_up(p.depth, 64)) if needs_split else (values, 0, 0, 1.0)
-        v.store(products + 4 * (width // LANES * LANES), v.splat(0))
-        multiply_row(p.weight, expert, column, width, x, p.depth, products, work)
+        read_row(p.x, first + row, 0, p.depth, values)
+        v.zero_bytes(products, 4 * round_up(width, LANES))
+        if not try_dot_rows(p.weight, expert, column, width, values, p.depth, products):
+            _decode_and_dot(p, expert, column, width, values, products, values + 4 * round_up(p.depth, LANES))
         add_scaled(sums + row * stride, products, 1.0, width)
+
+
+@helper
+def _decode_and_dot(p: Product, expert: int, column: int, width: int, values: int, out: int, tile: int) -> None:
+    for top in range(0, width, 4):
+        for start in range(0, p.depth, MAX_DEPTH):
+            height, count = min(4, width - top), min(MAX_DEPTH, p.depth - start)
+            decode_tile(p.weight, expert, column + top, height, start, count, tile, _ROW_BYTES)
+            for line in range(height):
+                at = out + 4 * (top + line)
+                v.set_float(at, v.float_at(at) + dot(values + 4 * start, tile + line * _ROW_BYTES, count))

@@ -16,7 +16,7 @@ def grouped_outer(
     team: Team, left: Matrix, right: Matrix, out: Matrix, offsets: int, experts: int, rows: int, height: int, width: int
 ) -> None:
     down, across = (height + _BLOCK - 1) // _BLOCK, (width + _BLOCK - 1) // _BLOCK
-    lefts = team[3]
+    lefts = team.scratch
     rights, sums = lefts + _DEPTH * _ROW_BYTES, lefts + 2 * _DEPTH * _ROW_BYTES
     # Tiles read past a block's edge into spare sums; stray subnormals there would be slow.
     v.zero_bytes(lefts, 2 * _DEPTH * _ROW_BYTES)

@@ -11,7 +11,7 @@ from .rowwise import STEP
 @kernel
 def nearest_nibbles(team: Team, blocks: Matrix, count: int, size: int, bounds: int, codes: int, scales: int) -> None:
     """For each block: its largest magnitude, and how many of 15 bounds lie below each value once scaled by that."""
-    values = team[3]
+    values = team.scratch
     indices = values + 4 * size
     for block in share(team, count):
         read_row(blocks, block, 0, size, values)

@@ -1,6 +1,7 @@
 """Laying out a matmul's operands for the register tile: a block of a weight as panels, and rows as int16."""
 
 import math
+from typing import NamedTuple
 
 from . import vectors as v
 from .decoders import Stored, decode_tile
@@ -18,6 +19,17 @@ _WEIGHT_NORM, _ROW_NORM, _LARGEST = 32700.0, 65400.0, 32700.0
 _TINY = 1e-36
 
 
+class Window(NamedTuple):
+    """The block of one expert's weight that makes some of the output's columns, over part of the depth."""
+
+    weight: Stored
+    expert: int
+    column: int
+    columns: int
+    start: int
+    depth: int
+
+
 @inline
 def steps_for(depth: int, narrow: bool) -> int:
     return (depth + 1) // 2 if narrow else depth
@@ -28,6 +40,11 @@ def panel_bytes(depth: int, narrow: bool) -> int:
     return round_up(steps_for(depth, narrow), LANES) * PANEL_STEP
 
 
+@inline
+def staging_stride(columns: int) -> int:
+    return 4 * (round_up(columns, WIDTH) + LANES)
+
+
 @helper
 def _narrow_run(source: int, count: int, factor: float, target: int) -> None:
     for index in range(0, count, LANES):
@@ -35,20 +52,9 @@ def _narrow_run(source: int, count: int, factor: float, target: int) -> None:
 
 
 @helper
-def pack_rows(
-    weight: Stored,
-    expert: int,
-    column: int,
-    columns: int,
-    start: int,
-    depth: int,
-    narrow: bool,
-    staging: int,
-    panels: int,
-    scales: int,
-) -> None:
+def pack_rows(window: Window, narrow: bool, staging: int, panels: int, scales: int) -> None:
     """Panels from a weight whose stored rows are the output's columns."""
-    stride = 4 * (MAX_DEPTH + LANES)
+    (weight, expert, column, columns, start, depth), stride = window, 4 * (MAX_DEPTH + LANES)
     for first in range(0, round_up(columns, WIDTH), LANES):
         rows = max(0, min(LANES, columns - first))
         decode_tile(weight, expert, column + first, rows, start, depth, staging, stride)
@@ -69,34 +75,21 @@ def pack_rows(
 
 
 @helper
-def pack_columns(
-    weight: Stored,
-    expert: int,
-    column: int,
-    columns: int,
-    start: int,
-    depth: int,
-    narrow: bool,
-    staging: int,
-    panels: int,
-    scales: int,
-) -> None:
-    """Panels from a weight whose stored rows run along the depth, of which there are at most 256."""
-    padded = round_up(columns, WIDTH)
-    stride = 4 * (padded + LANES)
+def pack_columns(window: Window, narrow: bool, staging: int, panels: int, scales: int) -> None:
+    """Panels from a weight whose stored rows run along the depth, of which there are at most 256.
+
+    Its fp32 values are left in `staging`, where they serve as panels whose step is `staging_stride`.
+    """
+    weight, expert, column, columns, start, depth = window
+    padded, stride = round_up(columns, WIDTH), staging_stride(columns)
     if padded > columns:
         v.zero_bytes(staging, depth * stride)
     decode_tile(weight, expert, start, depth, column, columns, staging, stride)
     if depth % 2:
         v.zero_bytes(staging + depth * stride, stride)
-    for first in range(0, padded, WIDTH):
+    for first in range(0, padded if narrow else 0, WIDTH):
         left, target = staging + 4 * first, panels + first // WIDTH * panel_bytes(depth, narrow)
         right = left + v.VECTOR_BYTES
-        if not narrow:
-            for row in range(depth):
-                v.store(target + row * PANEL_STEP, v.load(left + row * stride))
-                v.store(target + row * PANEL_STEP + v.VECTOR_BYTES, v.load(right + row * stride))
-            continue
         a = b = c = d = v.splat(_TINY)
         for at in range(0, depth * stride, 2 * stride):
             a = v.fma(v.load(left + at), v.load(left + at), a)
@@ -113,28 +106,33 @@ def pack_columns(
                 v.store_words(target + pair * PANEL_STEP + offset, even & 0xFFFF | odd << 16)
 
 
-def narrow_run_bytes(depth_block: int) -> int:
-    """A run is a cache line that ends in the fp32 scale, then the int16 values."""
-    return 64 + 2 * depth_block
+@inline
+def run_at(runs: int, depth_block: int, index: int) -> int:
+    """Where a run's int16 values start. The cache line before them ends in their fp32 scale."""
+    return runs + index * (64 + 2 * depth_block) + 64
 
 
 @kernel
-def narrow_rows(team: Team, x: Matrix, rows: int, depth: int, depth_block: int, out: int, run_bytes: int) -> None:
-    """Write `[depth blocks, rows]` runs, each with its values 64 bytes in."""
-    values = team[3]
+def narrow_rows(team: Team, x: Matrix, rows: int, depth: int, depth_block: int, runs: int) -> None:
     for row in share(team, rows):
-        for block in range((depth + depth_block - 1) // depth_block):
-            count = min(depth_block, depth - block * depth_block)
-            read_row(x, row, block * depth_block, count, values)
-            narrow_row(values, count, out + (block * rows + row) * run_bytes + 64)
+        narrow_row(x, row, rows, depth, depth_block, runs, team.scratch)
 
 
 @helper
-def narrow_row(values: int, count: int, target: int) -> None:
-    peaks = v.splat(1e-30)
+def narrow_row(x: Matrix, row: int, rows: int, depth: int, depth_block: int, runs: int, scratch: int) -> None:
+    """Write one row's part of `[depth blocks, rows]` runs."""
+    for start in range(0, depth, depth_block):
+        count = min(depth_block, depth - start)
+        read_row(x, row, start, count, scratch)
+        _scale_and_narrow(scratch, count, run_at(runs, depth_block, start // depth_block * rows + row))
+
+
+@inline
+def _scale_and_narrow(values: int, count: int, target: int) -> None:
+    peaks = v.splat(0)
     for at in range(values, values + 4 * count, v.VECTOR_BYTES):
         peaks = v.larger(v.absolute(v.load(at)), peaks)
-    peak = v.largest(peaks)
+    peak = max(v.largest(peaks), 1e-30)
     # Dividing by the peak first keeps the squares of tiny gradients from vanishing.
     inverse = v.splat(1 / peak)
     for at in range(values, values + 4 * count, v.VECTOR_BYTES):
@@ -142,5 +140,5 @@ def narrow_row(values: int, count: int, target: int) -> None:
     norm = math.sqrt(dot(values, values, count))
     # A NaN or an infinity makes the norm NaN, and so the scale and every result.
     step = 1 / _LARGEST if norm < _ROW_NORM / _LARGEST else norm / _ROW_NORM
-    v.set_float(target - 4, step * peak)
+    v.set_float(target - 4, step * (peak if v.largest(peaks) else 0.0))
     _narrow_run(values, count, 1 / step, target)

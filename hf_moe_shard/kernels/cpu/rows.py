@@ -4,27 +4,53 @@ Kernels compute on scratch only, where rows are zero-padded to whole vectors, so
 variant per dtype.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import vectors as v
 from .target import BFLOAT16, FLOAT32, KINDS, LANES, helper, inline
 
-Matrix = tuple[int, int, int, int]
-"""Address, bytes per row, kind, and the address of int32 row numbers to go through (or 0)."""
 
-ABSENT: Matrix = (0, 0, 0, 0)
+class Matrix(NamedTuple):
+    address: int
+    stride: int
+    """Bytes per row."""
+    kind: int
+    gather: int
+    """The address of int32 row numbers to go through, or 0."""
+
+
+ABSENT = Matrix(0, 0, 0, 0)
 
 
 def matrix(tensor: Tensor, gather: Tensor | None = None) -> Matrix:
     """Describe a tensor whose last dimension is contiguous. The caller keeps both tensors alive."""
     row = tensor.stride(-2) if tensor.dim() > 1 else tensor.shape[0]
-    return tensor.data_ptr(), row * tensor.element_size(), KINDS[tensor.dtype], pointer(gather)
+    return Matrix(tensor.data_ptr(), row * tensor.element_size(), KINDS[tensor.dtype], pointer(gather))
 
 
 def pointer(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def check_indices(name: str, indices: Tensor | None, end: int = 2**31, rising: bool = False) -> None:
+    """Refuse indices that would become addresses outside their tensor."""
+    if indices is None or not indices.numel():
+        return
+    if indices.dtype != torch.int32 or not indices.is_contiguous():
+        raise TypeError(f"{name} must be contiguous int32, not {indices.dtype} with strides {indices.stride()}")
+    # Read as unsigned, a negative index is a huge one.
+    if indices.numpy().view("uint32").max() >= end:
+        raise IndexError(f"{name} must be between 0 and {end - 1}, not {indices.min()} to {indices.max()}")
+    if rising and ((bounds := indices.tolist())[0] or bounds != sorted(bounds)):
+        raise IndexError(f"{name} must start at 0 and never fall")
+
+
+@inline
+def float_rows(address: int, stride: int) -> Matrix:
+    return Matrix(address, stride, FLOAT32, 0)
 
 
 @inline
@@ -39,12 +65,12 @@ def item_bytes(kind: int) -> int:
 
 @inline
 def source_row(source: Matrix, row: int) -> int:
-    return v.int32_at(source[3] + 4 * row) if source[3] else row
+    return v.int32_at(source.gather + 4 * row) if source.gather else row
 
 
 @inline
 def cell(source: Matrix, row: int, column: int) -> int:
-    return source[0] + source_row(source, row) * source[1] + column * item_bytes(source[2])
+    return source.address + source_row(source, row) * source.stride + column * item_bytes(source.kind)
 
 
 @inline
@@ -66,7 +92,7 @@ def value_at(at: int, kind: int) -> float:
 
 
 @inline
-def _store(at: int, kind: int, value: Any) -> None:
+def store_floats_as(at: int, kind: int, value: Any) -> None:
     if kind == FLOAT32:
         v.store(at, value)
     elif kind == BFLOAT16:
@@ -89,19 +115,19 @@ def read_run(at: int, kind: int, count: int, scratch: int) -> None:
 
 @helper
 def read_row(source: Matrix, row: int, column: int, count: int, scratch: int) -> None:
-    read_run(cell(source, row, column), source[2], count, scratch)
+    read_run(cell(source, row, column), source.kind, count, scratch)
 
 
 @helper
 def write_row(target: Matrix, row: int, column: int, count: int, scratch: int) -> None:
     """Spoils the scratch's last vector."""
-    at, kind = cell(target, row, column), target[2]
+    at, kind = cell(target, row, column), target.kind
     size, whole = item_bytes(kind), count - count % LANES
     for index in range(0, whole, LANES):
-        _store(at + size * index, kind, v.load(scratch + 4 * index))
+        store_floats_as(at + size * index, kind, v.load(scratch + 4 * index))
     if whole < count:
         tail = scratch + 4 * whole
-        _store(tail, kind, v.load(tail))
+        store_floats_as(tail, kind, v.load(tail))
         v.copy_bytes(at + size * whole, tail, size * (count - whole))
 
 

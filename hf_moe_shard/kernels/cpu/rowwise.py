@@ -39,15 +39,15 @@ def _route(
     return v.int32_at(offsets + 4 * experts)
 
 
-route = njit(cached(specialized(_route, "alone", {})), cache=True, nogil=True, error_model="numpy")
+route = cached(njit, specialized(_route, "alone", {}), nogil=True)
 sort_choices = helper(_route)
 
 
 @kernel
 def decode(team: Team, weight: Stored, out: Matrix, experts: int, rows: int, width: int) -> None:
     for row in share(team, experts * rows):
-        decode_tile(weight, row // rows, row % rows, 1, 0, width, team[3], 0)
-        write_row(out, row, 0, width, team[3])
+        decode_tile(weight, row // rows, row % rows, 1, 0, width, team.scratch, 0)
+        write_row(out, row, 0, width, team.scratch)
 
 
 @inline
@@ -58,7 +58,7 @@ def sigmoid_of(x: Any) -> Any:
 @kernel
 def swiglu(team: Team, gate_up: Matrix, weights: int, out: Matrix, rows: int, width: int) -> None:
     size = 4 * round_up(width, LANES)
-    gates = team[3]
+    gates = team.scratch
     for row in share(team, rows):
         read_row(gate_up, row, 0, width, gates)
         read_row(gate_up, row, width, width, gates + size)
@@ -73,7 +73,7 @@ def swiglu_backward(
     team: Team, grad: Matrix, gate_up: Matrix, weights: int, out: Matrix, grad_weights: int, rows: int, width: int
 ) -> None:
     size = 4 * round_up(width, LANES)
-    gates = team[3]
+    gates = team.scratch
     for row in share(team, rows):
         read_row(gate_up, row, 0, width, gates)
         read_row(gate_up, row, width, width, gates + size)
@@ -96,7 +96,7 @@ def combine(
     team: Team, values: Matrix, count: int, rows: int, out: Matrix, tokens: int, choices: int, width: int
 ) -> None:
     size = 4 * round_up(width, LANES)
-    sums = team[3]
+    sums = team.scratch
     for token in share(team, tokens):
         v.zero_bytes(sums, size)
         for choice in range(choices):
@@ -120,7 +120,7 @@ def cross_entropy(
     smoothing: float,
 ) -> None:
     size = 4 * round_up(width, LANES)
-    values = team[3]
+    values = team.scratch
     for row in share(team, rows):
         loss, label = 0.0, v.int64_at(labels + 8 * row)
         if label < 0:
@@ -172,12 +172,12 @@ def rms_norm(
 ) -> None:
     """The norm of x or, given the result's gradient, the gradient of x."""
     size = 4 * round_up(width, LANES)
-    values = team[3]
+    values = team.scratch
     read_row(weight, 0, 0, width, values + size)
     for row in share(team, rows):
         read_row(x, row, 0, width, values)
         inverse = 1 / math.sqrt(dot(values, values, width) / width + epsilon)
-        if grad[0]:
+        if grad.address:
             read_row(grad, row, 0, width, values + 2 * size)
             for at in range(values, values + size, STEP):
                 v.store(at + 2 * size, v.load(at + 2 * size) * v.load(at + size))

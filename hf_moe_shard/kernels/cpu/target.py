@@ -8,9 +8,10 @@ from typing import Any
 
 import numba
 import torch
-from numba.core.registry import cpu_target
 
-_FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+from ...upstream.numba import cpu_features
+
+_FEATURES = cpu_features()
 AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
 AVX512 = AVX2 and {"+avx512f", "+avx512bw"} <= _FEATURES
 LANES = 16 if AVX512 else 8 if AVX2 else 4
@@ -20,14 +21,20 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)
 KINDS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = sorted([*_PACKAGE.glob("kernels/cpu/**/*.py"), *_PACKAGE.glob("formats/*.py")])
+_SOURCES = sorted(
+    [*_PACKAGE.glob("kernels/cpu/**/*.py"), *_PACKAGE.glob("formats/*.py"), _PACKAGE / "upstream/numba.py"]
+)
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:8]
 
 
-def cached(function: Callable) -> Callable:
-    """Numba's disk cache watches only a function's own file, so put the files that it calls into its name."""
+def cached(decorator: Callable, function: Callable, *signature: Any, **options: Any) -> Any:
+    """Apply `numba.njit` or `numba.cfunc`, with a cache on disk if there is a folder that Numba can write to."""
+    # That cache watches only a function's own file, so put the files that it calls into its name.
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
-    return function
+    try:
+        return decorator(*signature, cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:
+        return decorator(*signature, error_model="numpy", **options)(function)
 
 
 def helper(function: Callable) -> Any:

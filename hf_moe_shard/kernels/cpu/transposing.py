@@ -11,7 +11,7 @@ _LINE = 4 * (_BLOCK + LANES)
 
 @kernel
 def transpose(team: Team, x: Matrix, out: Matrix, rows: int, columns: int) -> None:
-    block, turned, down = team[3], team[3] + _BLOCK * _LINE, (rows + _BLOCK - 1) // _BLOCK
+    block, turned, down = team.scratch, team.scratch + _BLOCK * _LINE, (rows + _BLOCK - 1) // _BLOCK
     for task in share(team, down * ((columns + _BLOCK - 1) // _BLOCK)):
         top, left = task % down * _BLOCK, task // down * _BLOCK
         tall, wide = min(_BLOCK, rows - top), min(_BLOCK, columns - left)

@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from ...upstream.numba import cgutils
 from .target import AVX2, AVX512, LANES, inline
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -81,6 +81,11 @@ def multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     halves = ir.VectorType(I16, 2 * LANES)
     name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
     return call(builder, name, WORDS, builder.bitcast(a, halves), builder.bitcast(b, halves))
+
+
+def permuted(builder: ir.IRBuilder, entries: ir.Value, picks: ir.Value) -> ir.Value:
+    """One of LANES floats for each lane, by its lowest bits. Needs AVX2."""
+    return call(builder, "llvm.x86.avx512.permvar.sf.512" if AVX512 else "llvm.x86.avx2.permps", FLOATS, entries, picks)
 
 
 def _lanes(kind: ir.Type) -> ir.VectorType:
@@ -161,14 +166,6 @@ largest = primitive(types.float32, floats)(reducer(lambda b, x, y: b.select(b.fc
 first_lane = primitive(types.float32, floats)(lambda b, value: b.extract_element(value, I32(0)))
 
 
-@primitive(types.void, address, address, words)
-def store_even_and_odd(builder: ir.IRBuilder, even: ir.Value, odd: ir.Value, value: ir.Value) -> None:
-    """As int16."""
-    narrow = builder.trunc(value, _lanes(I16))
-    for start, at in enumerate((even, odd)):
-        write(builder, at, shuffle(builder, narrow, narrow, range(start, LANES, 2)))
-
-
 @primitive(types.int64, address)
 def take_ticket(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     """The next number from a counter that threads share."""
@@ -211,10 +208,10 @@ load_table = _reader(table, _TABLE)
 def look_up(builder: ir.IRBuilder, entries: ir.Value, codes: ir.Value) -> ir.Value:
     """One of 16 entries for each lane, by its lowest four bits."""
     if AVX512:
-        return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, entries, codes)
+        return permuted(builder, entries, codes)
     if AVX2:
         halves = (shuffle(builder, entries, entries, range(start, start + 8)) for start in (0, 8))
-        low, high = (call(builder, "llvm.x86.avx2.permps", FLOATS, half, codes) for half in halves)
+        low, high = (permuted(builder, half, codes) for half in halves)
         return builder.select(builder.icmp_signed("<", builder.shl(codes, WORDS(28)), WORDS(0)), high, low)
     result, codes = ir.Constant(FLOATS, ir.Undefined), builder.and_(codes, WORDS(15))
     for lane in map(I32, range(LANES)):

@@ -1,4 +1,4 @@
-"""The grouped matmul: gather, decode, multiply, low-rank update and bias, in one launch for all experts."""
+"""The grouped call: gather, decode, multiply, low-rank update and bias, in one launch for all experts."""
 
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from .launch import blocks, launch, power_of_two
 from .tiles import matmul_tile
 
 
-class Product(NamedTuple):
-    """The operands of `Backend.matmul` apart from the weight, all contiguous."""
+class Arguments(NamedTuple):
+    """What the kernel takes apart from the weight, all contiguous."""
 
     out: Tensor
     x: Tensor
@@ -29,9 +29,9 @@ class Product(NamedTuple):
     transpose: bool
 
 
-def grouped_matmul(product: Product, weight: Weight, first: int = 0, few: bool = False) -> None:
+def grouped_matmul(call: Arguments, weight: Weight, first: int = 0, few: bool = False) -> None:
     """Fill the rows of the experts in `weight`, which start at `first`. With `few`, a program takes a single row."""
-    out, experts, transpose = product.out, product.experts, product.transpose
+    out, experts, transpose = call.out, call.experts, call.transpose
     (rows, columns), packed = out.shape, isinstance(weight.format, PackedFormat)
     fp32 = torch.float32 in (out.dtype, weight.data.dtype)
     tile = matmul_tile(out.device, columns, few, transpose, packed, fp32)
@@ -39,12 +39,12 @@ def grouped_matmul(product: Product, weight: Weight, first: int = 0, few: bool =
     last = first + weight.shape.experts
     last += last == experts
     # The host cannot know the groups' sizes without waiting, so it allows each a part-filled tile.
-    tiles = min(rows, blocks(rows, tile.rows) + (0 if product.offsets is None else last - first))
-    rank = 0 if product.reduced is None else product.reduced.shape[1]
+    tiles = min(rows, blocks(rows, tile.rows) + (0 if call.offsets is None else last - first))
+    rank = 0 if call.reduced is None else call.reduced.shape[1]
     launch(
         _matmul,
         tiles * blocks(columns, tile.columns),
-        *product,
+        *call,
         *(rows, rank, first, last),
         *weight_arguments(weight),
         *(power_of_two(experts), tile.rows, tile.columns, tile.depth),

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import check_shape
 from .launch import blocks, contiguous, launch, power_of_two
 from .tiles import row_tile
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float, grad: Tensor | None) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, grad: Tensor | None = None) -> Tensor:
     rows, width = x.shape
     if weight.numel() != width:
         raise ValueError(f"A norm over {width} values cannot take a weight of shape {tuple(weight.shape)}")
+    check_shape("grad", grad, rows, width)
     out, tile = x.new_empty(x.shape), row_tile(width, power_of_two(width))
     inputs, warps = map(contiguous, (x, weight, grad)), min(max(tile[1] // 512, 4), 16)
     launch(_rms_norm, blocks(rows, tile[0]), out, *inputs, rows, width, float(epsilon), *tile, num_warps=warps)

@@ -15,10 +15,10 @@ _PROGRAMS, _SHARE_ROWS = 512, 512
 def grouped_outer(
     left: Tensor,
     right: Tensor,
-    offsets: Tensor | None,
-    gather_left: Tensor | None,
-    gather_right: Tensor | None,
-    dtype: torch.dtype,
+    offsets: Tensor | None = None,
+    gather_left: Tensor | None = None,
+    gather_right: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     rows = (left if gather_left is None else gather_left).shape[0]
     if rows != (others := (right if gather_right is None else gather_right).shape[0]):
@@ -29,7 +29,7 @@ def grouped_outer(
     # One expert has too few tiles to fill the card, so programs share its rows. Atomic adds would not be repeatable.
     groups = max(1, min(_PROGRAMS // tiles, rows // _SHARE_ROWS)) if offsets is None else offsets.shape[0] - 1
     shared = offsets is None and groups > 1
-    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32 if shared else dtype)
+    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32 if shared else out_dtype)
     launch(
         _outer,
         groups * tiles,
@@ -39,7 +39,7 @@ def grouped_outer(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return out.sum(0, keepdim=True).to(dtype) if shared else out
+    return out.sum(0, keepdim=True).to(out_dtype) if shared else out
 
 
 @triton.jit(do_not_specialize=["row_count", "share"])

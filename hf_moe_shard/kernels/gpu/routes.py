@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats import Float, Weight, float_weight
 from .decoders import has_decoder
-from .matmul import Product, grouped_matmul
+from .matmul import Arguments, grouped_matmul
 
 Decode = Callable[[Weight, torch.dtype], Tensor]
 
@@ -48,36 +48,36 @@ ONLY = {
 """Thresholds that force each route."""
 
 
-def multiply(product: Product, weight: Weight, thresholds: Thresholds, decode: Decode) -> None:
-    rows_per_expert = product.out.shape[0] / product.experts
+def multiply(call: Arguments, weight: Weight, thresholds: Thresholds, decode: Decode) -> None:
+    rows_per_expert = call.out.shape[0] / call.experts
     few = rows_per_expert <= thresholds.few
     if isinstance(weight.format, Float):
-        _multiply_floats(product, weight, 0, few)
+        _multiply_floats(call, weight, 0, few)
     elif has_decoder(weight) and (few or rows_per_expert < thresholds.scratch):
-        grouped_matmul(product, weight, few=few)
+        grouped_matmul(call, weight, few=few)
     else:
-        _through_scratch(product, weight, few, decode)
+        _through_scratch(call, weight, few, decode)
 
 
-def _through_scratch(product: Product, weight: Weight, few: bool, decode: Decode) -> None:
-    (experts, outputs, inputs), dtype = weight.shape, product.out.dtype
+def _through_scratch(call: Arguments, weight: Weight, few: bool, decode: Decode) -> None:
+    (experts, outputs, inputs), dtype = weight.shape, call.out.dtype
     ours = has_decoder(weight)
     step = max(1, (SCRATCH_BYTES // dtype.itemsize if ours else REFERENCE_VALUES) // (outputs * inputs))
     for first in range(0, experts, step):
         data = weight.data if step >= experts else weight.data[first : first + step]
         piece = Weight(weight.format, data, weight.shape._replace(experts=min(step, experts - first)))
-        _multiply_floats(product, float_weight(decode(piece, dtype)), first, few)
+        _multiply_floats(call, float_weight(decode(piece, dtype)), first, few)
 
 
-def _multiply_floats(product: Product, weight: Weight, first: int, few: bool) -> None:
-    out, x, bias = product.out, product.x, product.bias
-    plain = product.offsets is None and product.gather is None and product.reduced is None
+def _multiply_floats(call: Arguments, weight: Weight, first: int, few: bool) -> None:
+    out, x, bias = call.out, call.x, call.bias
+    plain = call.offsets is None and call.gather is None and call.reduced is None
     # With an update, cuBLAS would need a second pass over the result, and would round it twice.
     if not (plain and x.dtype == weight.data.dtype == out.dtype and (bias is None or bias.dtype == out.dtype)):
-        grouped_matmul(product, weight, first, few)
+        grouped_matmul(call, weight, first, few)
         return
     matrix = weight.decode(out.dtype)[0].detach()
-    matrix = matrix if product.transpose else matrix.T
+    matrix = matrix if call.transpose else matrix.T
     if bias is None:
         torch.mm(x.detach(), matrix, out=out)
     else:

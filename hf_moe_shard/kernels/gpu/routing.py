@@ -1,6 +1,5 @@
 """From tokens to rows sorted by expert, and back."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,12 +12,8 @@ _SORT_BLOCK = 2048
 
 
 def route(choices: Tensor, experts: int) -> Routing:
-    count = choices.numel()
-    sizes = (experts + 1,), (count,), (count,), choices.shape
-    routing = Routing(*(choices.new_empty(size, dtype=torch.int32) for size in sizes))
-    launch(
-        _sort, experts + 1, choices.contiguous(), *routing, count, experts, choices.shape[1], _SORT_BLOCK, num_warps=8
-    )
+    routing, sizes = Routing.empty(choices, experts), (choices.numel(), experts, choices.shape[1])
+    launch(_sort, experts + 1, choices.contiguous(), *routing, *sizes, _SORT_BLOCK, num_warps=8)
     return routing
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import check_shape
 from .launch import blocks, contiguous, launch
 from .tiles import row_tile
 
@@ -23,6 +24,8 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor, row_weights: Tensor) -> tuple
 
 def _launch(out: Tensor, grad_weights: Tensor | None, gate_up: Tensor, weights: Tensor, grad: Tensor | None) -> None:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    check_shape("row_weights", weights, rows)
+    check_shape("grad", grad, rows, width)
     tile, inputs = row_tile(width, 256), map(contiguous, (gate_up, weights, grad))
     launch(_swiglu, blocks(rows, tile[0]), out, grad_weights, *inputs, rows, width, *tile)
 

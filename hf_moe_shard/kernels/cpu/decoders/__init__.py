@@ -1,5 +1,6 @@
 """Tile decoders, one file per format. A format without one runs through its reference decode."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 
@@ -28,6 +29,10 @@ def _decoder(format: Format, shape: Shape, dtype: torch.dtype, distance: int = 0
     return top and bottom and halves.decoder(top, bottom, shape.outputs // 2, distance)
 
 
+_PREPARING = threading.Lock()
+"""Two threads that missed the cache together would each make a decoder, and one would be freed while in use."""
+
+
 @cache
 def _prepare(format: Format, shape: Shape, dtype: torch.dtype, distance: int) -> tuple[Decoder, int, int] | None:
     decoder = _decoder(format, shape, dtype, distance)
@@ -53,7 +58,8 @@ def readable(weight: Weight) -> Weight:
 def stored(weight: Weight) -> Stored | None:
     """Describe a `readable` weight to the kernels; None if its format has no decoder here."""
     data, apart = weight.data, not weight.data.is_contiguous()
-    prepared = _prepare(weight.format, weight.shape, data.dtype, data.stride(1) if apart else 0)
+    with _PREPARING:
+        prepared = _prepare(weight.format, weight.shape, data.dtype, data.stride(1) if apart else 0)
     if prepared is None:
         return None
     decoder, parameters, expert_bytes = prepared

@@ -4,17 +4,19 @@ A description says how one block's bytes give 32-byte runs of codes and their sc
 `Lanes`, and so reads like NumPy while it emits vector instructions.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 
 from .. import vectors as v
-from ..target import AVX2
+from ..target import AVX2, LANES
 
 RUN = 32
-_EIGHT = ir.VectorType(v.F32, 8)
+LONG_BLOCK = 8 * RUN
+_CHAINS = 2
+"""A dot product adds to this many vectors in turn, to hide the latency of each addition."""
 
 
 class Lanes:
@@ -41,6 +43,9 @@ class Lanes:
 
     def then(self, other: "Lanes") -> "Lanes":
         return Lanes(self.builder, v.shuffle(self.builder, self.value, other.value, range(2 * len(self))))
+
+    def split(self, size: int) -> list["Lanes"]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
 
     def stretched(self, count: int) -> "Lanes":
         return self if count == len(self) else self[[lane * len(self) // count for lane in range(count)]]
@@ -78,6 +83,8 @@ class Lanes:
         return self._emit("bitcast", ir.VectorType(kind, len(self) * bits[0] // bits[1]))
 
     def floats(self, signed: bool = False) -> "Lanes":
+        if self.kind == v.F32:
+            return self
         return self.widened(signed=signed)._emit("sitofp", ir.VectorType(v.F32, len(self)))
 
     def below(self, bound: int, yes: "Lanes", no: "Lanes") -> "Lanes":
@@ -94,14 +101,6 @@ class Lanes:
             entry = self.builder.extract_element(entries, self.builder.extract_element(self.value, lane))
             result = self.builder.insert_element(result, entry, lane)
         return Lanes(self.builder, result)
-
-    def pair_products(self, other: "Lanes") -> "Lanes":
-        """Sixteen int16 on each side; neighbouring products are added."""
-        if AVX2:
-            result = v.call(self.builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(v.I32, 8), self.value, other.value)
-            return Lanes(self.builder, result)
-        products = self.widened(signed=True) * other.widened(signed=True)
-        return products[0::2] + products[1::2]
 
 
 class Memory(NamedTuple):
@@ -127,8 +126,6 @@ class Block(NamedTuple):
     scales: Lanes
     minimums: Lanes | None = None
     signed: bool = False
-    high_bytes: Lanes | None = None
-    """Makes the codes of a single run int16."""
 
 
 Description = Callable[[Memory, Lanes, Lanes], Block]
@@ -136,8 +133,8 @@ Description = Callable[[Memory, Lanes, Lanes], Block]
 
 _OUTSIDE = (types.float32, types.uint8)
 
-sums = v.Vector("sums", _EIGHT)
-no_sums = v.primitive(sums)(lambda builder: ir.Constant(_EIGHT, 0.0))
+sums = v.Vector("sums", ir.VectorType(v.F32, _CHAINS * LANES))
+no_sums = v.primitive(sums)(lambda builder: ir.Constant(sums.llvm_type, 0.0))
 total = v.primitive(types.float32, sums)(v.reducer(lambda builder, x, y: builder.fadd(x, y)))
 
 
@@ -146,9 +143,12 @@ def _unpacked(describe: Description, builder: ir.IRBuilder, at: ir.Value, *outsi
     return describe(Memory(builder, at), *(Lanes(builder, single) for single in singles))
 
 
-def _part(values: Lanes, run: int, runs: int) -> Lanes:
-    each = len(values) // runs
-    return values[run * each : (run + 1) * each]
+def _values(block: Block, run: int) -> Lanes:
+    def part(values: Lanes) -> Lanes:
+        return values.split(len(values) // len(block.runs))[run]
+
+    values = block.runs[run].floats(block.signed) * part(block.scales)
+    return values if block.minimums is None else values - part(block.minimums)
 
 
 def block_decoder(describe: Description) -> Any:
@@ -157,54 +157,77 @@ def block_decoder(describe: Description) -> Any:
     @v.primitive(types.void, v.address, *_OUTSIDE, v.address)
     def decode(builder: ir.IRBuilder, at: ir.Value, scale: ir.Value, zero: ir.Value, out: ir.Value) -> None:
         block = _unpacked(describe, builder, at, scale, zero)
-        for index, codes in enumerate(block.runs):
-            values = codes.floats(block.signed) * _part(block.scales, index, len(block.runs))
-            if block.minimums is not None:
-                values -= _part(block.minimums, index, len(block.runs))
-            v.write(builder, builder.add(out, v.I64(4 * RUN * index)), values.value)
+        for index in range(len(block.runs)):
+            v.write(builder, builder.add(out, v.I64(4 * RUN * index)), _values(block, index).value)
 
     return decode
 
 
 def block_dot(describe: Description) -> Any:
-    """`dot(block, scale, zero, x, x_sums, sums)` adds the block times a `SplitRow`'s part to eight running sums."""
+    """`dot(block, scale, zero, x, x_sums, sums)` adds to `sums` the block times fp32 values.
+
+    Those lie at the address `2 · x`. A long block reads them at `x_sums`, as `interleave` wrote them.
+    """
 
     @v.primitive(sums, v.address, *_OUTSIDE, v.address, v.address, sums)
-    def dot(
-        builder: ir.IRBuilder,
-        at: ir.Value,
-        scale: ir.Value,
-        zero: ir.Value,
-        x: ir.Value,
-        x_sums: ir.Value,
-        old: ir.Value,
-    ) -> ir.Value:
-        block, row = _unpacked(describe, builder, at, scale, zero), Memory(builder, x)
-        # Two chains of additions, to hide their latency.
-        chains = [Lanes(builder, old), Lanes(builder, ir.Constant(_EIGHT, -0.0))]
-        for index, codes in enumerate(block.runs):
-            even, odd = _even_and_odd(codes.viewed(v.I16), block)
-            x_even, x_odd = (row.read(2 * RUN * index + offset, RUN // 2, v.I16) for offset in (0, RUN))
-            products = (even.pair_products(x_even) + odd.pair_products(x_odd)).floats()
-            chains[index % 2] = products.times_plus(_part(block.scales, index, len(block.runs)), chains[index % 2])
-        if block.minimums is not None:
-            # The row's sums are kept negated: for each run, and then for each half.
-            first = 0 if len(block.minimums) == 8 else 32
-            for part in range(len(block.minimums) // 8):
-                negated = Memory(builder, x_sums).read(first + 32 * part, 8, v.F32)
-                chains[part] = block.minimums[8 * part : 8 * part + 8].times_plus(negated, chains[part])
-        return (chains[0] + chains[1]).value
+    def dot(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
+        at, scale, zero, x, x_sums, old = arguments
+        block, chains = _unpacked(describe, builder, at, scale, zero), Lanes(builder, old).split(LANES)
+        if RUN * len(block.runs) == LONG_BLOCK:
+            terms = _long_terms(block, Memory(builder, x_sums))
+        else:
+            terms = _short_terms(block, Memory(builder, builder.add(x, x)))
+        for left, right in terms:
+            chains = [*chains[1:], left.times_plus(right, chains[0])]
+        return _joined(chains).value
 
     return dot
 
 
-def _even_and_odd(pairs: Lanes, block: Block) -> tuple[Lanes, Lanes]:
-    if block.high_bytes is not None:
-        high = block.high_bytes.viewed(v.I16)
-        return pairs & 255 | high << 8, pairs >> 8 | high & 0xFF00
-    if block.signed:
-        return (pairs << 8)._binary("ashr", 8), pairs._binary("ashr", 8)
-    return pairs & 255, pairs >> 8
+def _short_terms(block: Block, x: Memory) -> Iterator[tuple[Lanes, Lanes]]:
+    for index, codes in enumerate(block.runs):
+        xs = x.read(4 * RUN * index, RUN, v.F32).split(LANES)
+        if block.minimums is None and len(block.scales) == len(block.runs):
+            yield _sum_of_products(codes.floats(block.signed).split(LANES), xs), block.scales[[index]]
+        else:
+            yield from zip(_values(block, index).split(LANES), xs, strict=True)
+
+
+def _long_terms(block: Block, x: Memory) -> Iterator[tuple[Lanes, Lanes]]:
+    """Each lane takes four neighbouring codes, which share a scale and need no shuffle across lanes."""
+    # A signed code goes into its word's top byte, which spares extending its sign.
+    place, scales = (3, block.scales * 2.0**-24) if block.signed else (0, block.scales)
+    picks = [[at + k - place if at % 4 == place else 4 * LANES for at in range(4 * LANES)] for k in range(4)]
+    lane_scales = scales.stretched(LONG_BLOCK // 4).split(LANES)
+    for index, codes in enumerate(_joined(block.runs).split(4 * LANES)):
+        words = [codes.then(codes & 0)[kth].viewed(v.I32).floats() for kth in picks]
+        yield _sum_of_products(words, x.read(16 * LANES * index, 4 * LANES, v.F32).split(LANES)), lane_scales[index]
+    if block.minimums is not None:
+        negated_sums = x.read(4 * LONG_BLOCK, 16, v.F32)
+        yield from zip(block.minimums.stretched(16).split(LANES), negated_sums.split(LANES), strict=True)
+
+
+@v.primitive(types.void, v.address, v.address)
+def interleave(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+    """Write a long block's fp32 values in the order that its dot product reads, then their sums of 16, negated."""
+    groups = Memory(builder, source).read(0, LONG_BLOCK, v.F32).split(4 * LANES)
+    vectors = [[group[k::4] for k in range(4)] for group in groups]
+    v.write(builder, target, _joined([vector for group in vectors for vector in group]).value)
+    fours = _joined([a + b + (c + d) for a, b, c, d in vectors])
+    sixteens = fours[0::4] + fours[1::4] + (fours[2::4] + fours[3::4])
+    v.write(builder, builder.add(target, v.I64(4 * LONG_BLOCK)), (sixteens * -1.0).value)
+
+
+def _sum_of_products(lefts: list[Lanes], rights: list[Lanes]) -> Lanes:
+    result = lefts[0] * rights[0]
+    for left, right in zip(lefts[1:], rights[1:], strict=True):
+        result = left.times_plus(right, result)
+    return result
+
+
+def _joined(parts: list[Lanes]) -> Lanes:
+    half = len(parts) // 2
+    return _joined(parts[:half]).then(_joined(parts[half:])) if half else parts[0]
 
 
 def nibble_halves(packed: Lanes) -> Lanes:

@@ -83,9 +83,9 @@ def _q5_k(block: Memory, *_: Lanes) -> Block:
 
 def _q6_k(block: Memory, *_: Lanes) -> Block:
     low = [block.read(64 * (run // 4) + 32 * (run % 2), 32) >> 4 * (run // 2 % 2) & 15 for run in range(8)]
-    runs = [low[run] | _two_bits(block, 128, run) << 4 for run in range(8)]
+    runs = [(low[run] | _two_bits(block, 128, run) << 4) - 32 for run in range(8)]
     scales = block.halves(208) * block.read(192, 16).floats(signed=True)
-    return Block(runs, scales, scales * 32.0)
+    return Block(runs, scales, signed=True)
 
 
 _DESCRIPTIONS: dict[str, Description] = {

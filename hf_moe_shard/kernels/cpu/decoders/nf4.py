@@ -4,21 +4,32 @@ import torch
 from ....formats import NF4, Shape
 from ....formats.nf4 import BLOCKS_PER_GROUP, LEVELS, SCALE_LEVELS
 from .. import vectors as v
-from ..target import LANES, inline
+from ..target import AVX512, LANES, inline
 from . import blocks
 from .blocks import RUN, Block, Lanes, Memory, block_dot
 from .interface import AHEAD, Decoder, row_dots, tile_decoder
 
-_UNIT = 16000
-"""In a dot product the levels are int16 multiples of this fraction, which keeps four products within an int32."""
-_WHOLE_LEVELS = [round(level * _UNIT) for level in LEVELS.tolist()]
-
 
 def _run(block: Memory, scale: Lanes, zero: Lanes) -> Block:
-    packed = block.read(0, 16).widened(v.I16)
+    if AVX512:
+        codes = block.read(0, 4, v.I32).stretched(RUN) >> [4 * (lane % 8 ^ 1) for lane in range(RUN)]
+        table = v.FLOATS(LEVELS.tolist())
+        low, high = (v.permuted(block.builder, table, half.value) for half in codes.split(LANES))
+        return Block([Lanes(block.builder, low).then(Lanes(block.builder, high))], scale)
+    # AVX2 permutes floats slowly, so each level's four bytes are looked up apart. Zipping them undoes this order.
+    packed = block.read(0, 8, v.I16)[[0, 2, 4, 6, 1, 3, 5, 7]].viewed(v.I8).widened(v.I16)
     codes = (packed >> 4 | (packed & 15) << 8).viewed(v.I8)
-    high = codes.looked_up([level >> 8 for level in _WHOLE_LEVELS])
-    return Block([codes.looked_up(_WHOLE_LEVELS)], scale, high_bytes=high)
+    a, b, c, d = (codes.looked_up(plane) for plane in LEVELS.view(torch.uint8).view(16, 4).T.tolist())
+    pairs = zip(_zipped(a, b), _zipped(c, d), strict=True)
+    first, second = (Lanes.then(*_zipped(low.viewed(v.I16), high.viewed(v.I16))) for low, high in pairs)
+    return Block([first.then(second).viewed(v.F32)], scale)
+
+
+def _zipped(a: Lanes, b: Lanes) -> list[Lanes]:
+    """x86's unpack instructions, low and high: they interleave within each half of a vector."""
+    count, quarter = len(a), len(a) // 4
+    picks = [half + at + side for half in (0, count // 2) for at in range(quarter) for side in (0, count)]
+    return [a.then(b)[[pick + start for pick in picks]] for start in (0, quarter)]
 
 
 _dot_run = block_dot(_run)
@@ -69,7 +80,7 @@ def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int,
             codes = expert + (first + done >> 1)
             v.prefetch(codes + AHEAD)
             sums = _dot_run(codes, _scale(scales, first + done >> block_bits), 0, x + 2 * done, x_sums, sums)
-        v.set_float(out + 4 * index, blocks.total(sums) * (1 / _UNIT))
+        v.set_float(out + 4 * index, blocks.total(sums))
 
 
 def decoder(format: NF4, shape: Shape, dtype: torch.dtype) -> Decoder:

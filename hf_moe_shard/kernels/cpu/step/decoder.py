@@ -7,55 +7,47 @@ import numpy as np
 from .. import vectors as v
 from ..decoders import decode_tile
 from ..launch import Team, kernel
-from ..matmul import FEW_ROWS, TASK_ROWS, split_groups
-from ..rows import Matrix, add_scaled, dot
+from ..matmul import FEW_ROWS, SPAN_BYTES, TASK_ROWS, split_groups
+from ..rows import Matrix, add_scaled, dot, float_rows
 from ..rowwise import sigmoid_of, sort_choices
 from ..target import FLOAT32, helper, inline
-from . import layout
-from .cached_attention import QUERIES_PER_TASK, attend_block, attend_one, remember
-from .layout import LAYER_BYTES, PROJECTION_BYTES, Buffers, Cache, Decoder, norm_weight
+from .cached_attention import QUERIES_PER_TASK, attend_block, attend_one, cached_head, write_cache
+from .layout import Buffers, Cache, Layer, Network, layer_at
 from .phases import Schedule, begin, claim
-from .projections import Operand, prepare, project
+from .projections import Inputs, prepare, project
 
 _ROWS_PER_TASK = 4
 
 
 @kernel
 def advance(
-    team: Team, d: Decoder, cache: Cache, b: Buffers, ids: int, count: int, position: int, wanted: int, logits: Matrix
+    team: Team, d: Network, cache: Cache, b: Buffers, ids: int, count: int, position: int, wanted: int, logits: Matrix
 ) -> None:
     """Put `count` int64 tokens into the cache from `position` on, and write the last `wanted` ones' logits."""
-    schedule, team = (team[2], b.finished, team[3]), (team[0], team[1], team[2], team[3] + 64)
-    begin(schedule)
+    team, schedule = begin(team, b.finished)
     while True:
         row = claim(schedule, count)
         if row < 0:
             break
-        decode_tile(d.embedding, 0, v.int64_at(ids + 8 * row), 1, 0, d.hidden, team[3], 0)
+        decode_tile(d.embedding, 0, v.int64_at(ids + 8 * row), 1, 0, d.hidden, team.scratch, 0)
         v.zero_bytes(b.residual + row * b.line, b.line)
-        add_scaled(b.residual + row * b.line, team[3], d.embedding_scale, d.hidden)
+        add_scaled(b.residual + row * b.line, team.scratch, d.embedding_scale, d.hidden)
     residual = b.residual
     for index in range(d.layer_count):
-        layer = d.layers + index * LAYER_BYTES
-        x = _normalized(team, schedule, d, b, residual, count, norm_weight(layer, layout.ATTENTION_NORM))
-        project(team, schedule, b, layer, 3, d.rank, x, _rows(b.outputs, b.line), 0.0)
-        _remember_keys(team, schedule, d, cache, b, index, count, position)
+        layer = layer_at(d.layers, index)
+        x = _normalized(team, schedule, d, b, residual, count, layer.attention_norm)
+        project(team, schedule, b, layer.query_key_value, 3, d.rank, x, float_rows(b.outputs, b.line), 0.0)
+        _cache_keys(team, schedule, d, cache, b, index, count, position)
         # Past the last layer's keys, only the tokens whose logits are wanted matter.
         skipped = count - wanted if index == d.layer_count - 1 else 0
         residual, count, position = residual + skipped * b.line, count - skipped, position + skipped
         if count == 0:
             return
-        x = _attend(team, schedule, d, cache, b, index, b.outputs + skipped * b.line, count, position)
-        output = layer + layout.OUTPUT * PROJECTION_BYTES
-        project(team, schedule, b, output, 1, d.rank, x, _rows(residual, b.line), d.residual_scale)
+        x = _attend(team, schedule, d, cache, b, index, range(skipped, skipped + count), position)
+        project(team, schedule, b, layer.output, 1, d.rank, x, float_rows(residual, b.line), d.residual_scale)
         _run_experts(team, schedule, d, b, layer, residual, count)
     x = _normalized(team, schedule, d, b, residual, count, d.final_norm)
     project(team, schedule, b, d.head, 1, d.rank, x, logits, 0.0)
-
-
-@inline
-def _rows(at: int, line: int) -> Matrix:
-    return at, line, FLOAT32, 0
 
 
 @inline
@@ -74,22 +66,23 @@ def _normalize(source: int, weight: int, width: int, epsilon: float, target: int
 
 @helper
 def _normalized(
-    team: Team, schedule: Schedule, d: Decoder, b: Buffers, residual: int, count: int, weight: int
-) -> Operand:
+    team: Team, schedule: Schedule, d: Network, b: Buffers, residual: int, count: int, weight: int
+) -> Inputs:
+    x = Inputs(float_rows(b.inputs, b.line), count, count <= FEW_ROWS, count, 0, 0)
     while True:
         rows = _claim_rows(schedule, count)
         if len(rows) == 0:
-            return Operand(_rows(b.inputs, b.line), count, count <= FEW_ROWS, count, 0, 0)
+            return x
         for row in rows:
             _normalize(residual + row * b.line, weight, d.hidden, d.epsilon, b.inputs + row * b.line)
-            prepare(b, b.inputs + row * b.line, d.hidden, row, count, count <= FEW_ROWS, team[3])
+            prepare(b, x, row, d.hidden, team.scratch)
 
 
 @helper
-def _remember_keys(
-    team: Team, schedule: Schedule, d: Decoder, cache: Cache, b: Buffers, index: int, count: int, position: int
+def _cache_keys(
+    team: Team, schedule: Schedule, d: Network, cache: Cache, b: Buffers, index: int, count: int, position: int
 ) -> None:
-    layer, size = d.layers + index * LAYER_BYTES, 4 * d.head_width
+    layer, size = layer_at(d.layers, index), 4 * d.head_width
     while True:
         rows = _claim_rows(schedule, count)
         if len(rows) == 0:
@@ -97,45 +90,36 @@ def _remember_keys(
         for row in rows:
             queries, rotation = b.outputs + row * b.line, cache.rotations + (position + row) * size
             keys, values = queries + d.heads * size, queries + (d.heads + d.key_heads) * size
-            for first, heads, which in ((queries, d.heads, layout.QUERY_NORM), (keys, d.key_heads, layout.KEY_NORM)):
+            for first, heads, norm in ((queries, d.heads, layer.query_norm), (keys, d.key_heads, layer.key_norm)):
                 width = d.head_width if d.norms_per_head else heads * d.head_width
-                for at in range(first, first + heads * size if norm_weight(layer, which) else first, 4 * width):
-                    _normalize(at, norm_weight(layer, which), width, d.epsilon, at)
+                for at in range(first, first + heads * size if norm else first, 4 * width):
+                    _normalize(at, norm, width, d.epsilon, at)
             for at in range(queries, values + d.key_heads * size if d.clip else queries, v.VECTOR_BYTES):
                 v.store(at, v.smaller(v.splat(d.clip), v.larger(v.splat(-d.clip), v.load(at))))
             for head in range(queries, values, size):
                 _rotate(head, rotation, size // 2)
             for head in range(d.key_heads):
-                remember(d, cache, index, head, position + row, keys + head * size, values + head * size, team[3])
+                cached = cached_head(d, cache, index, head)
+                write_cache(d, cached, position + row, keys + head * size, values + head * size, team.scratch)
 
 
 @inline
 def _rotate(head: int, rotation: int, half: int) -> None:
     for at in range(0, half, v.VECTOR_BYTES):
-        low, high, cos, sin = (
-            v.load(head + at),
-            v.load(head + half + at),
-            v.load(rotation + at),
-            v.load(rotation + half + at),
-        )
+        low, high = v.load(head + at), v.load(head + half + at)
+        cos, sin = v.load(rotation + at), v.load(rotation + half + at)
         v.store(head + at, low * cos - high * sin)
         v.store(head + half + at, high * cos + low * sin)
 
 
 @helper
 def _attend(
-    team: Team,
-    schedule: Schedule,
-    d: Decoder,
-    cache: Cache,
-    b: Buffers,
-    index: int,
-    queries: int,
-    count: int,
-    position: int,
-) -> Operand:
-    few = count <= FEW_ROWS
-    each = 1 if few else QUERIES_PER_TASK
+    team: Team, schedule: Schedule, d: Network, cache: Cache, b: Buffers, index: int, wanted: range, position: int
+) -> Inputs:
+    """Attend from the `wanted` rows of `b.outputs`, the first of which is at `position`."""
+    queries, count = b.outputs + wanted.start * b.line, len(wanted)
+    x = Inputs(float_rows(b.inputs, b.line), count, count <= FEW_ROWS, count, 0, 0)
+    each = 1 if x.few else QUERIES_PER_TASK
     blocks = (count + each - 1) // each
     while True:
         task = claim(schedule, blocks * d.key_heads)
@@ -143,35 +127,39 @@ def _attend(
             break
         # The last queries see the most keys, so they go first.
         top, head = (blocks - 1 - task // d.key_heads) * each, task % d.key_heads
-        source, out = queries + top * b.line, b.inputs + top * b.line
-        if few:
-            attend_one(d, cache, index, head, position + top, source, out, team[3])
+        at, cached = top * b.line + 4 * head * d.heads // d.key_heads * d.head_width, cached_head(d, cache, index, head)
+        if x.few:
+            attend_one(d, cached, position + top, queries + at, b.inputs + at, team.scratch)
         else:
-            attend_block(d, cache, index, head, position + top, min(each, count - top), source, out, b.line, team[3])
+            source = float_rows(queries + at, b.line)
+            attend_block(d, cached, position + top, min(each, count - top), source, b.inputs + at, team.scratch)
     while True:
         rows = _claim_rows(schedule, count)
         if len(rows) == 0:
-            return Operand(_rows(b.inputs, b.line), count, few, count, 0, 0)
+            return x
         for row in rows:
-            prepare(b, b.inputs + row * b.line, d.heads * d.head_width, row, count, few, team[3])
+            prepare(b, x, row, d.heads * d.head_width, team.scratch)
 
 
 @helper
-def _run_experts(team: Team, schedule: Schedule, d: Decoder, b: Buffers, layer: int, residual: int, count: int) -> None:
-    x = _normalized(team, schedule, d, b, residual, count, norm_weight(layer, layout.EXPERTS_NORM))
-    project(team, schedule, b, layer + layout.ROUTER * PROJECTION_BYTES, 1, d.rank, x, _rows(b.outputs, b.line), 0.0)
-    total, size = count * d.chosen, 4 * d.expert_width
+def _run_experts(
+    team: Team, schedule: Schedule, d: Network, b: Buffers, layer: Layer, residual: int, count: int
+) -> None:
+    x = _normalized(team, schedule, d, b, residual, count, layer.experts_norm)
+    project(team, schedule, b, layer.router, 1, d.rank, x, float_rows(b.outputs, b.line), 0.0)
+    total, size = count * d.top_k, 4 * d.expert_width
     spans = min(d.experts, total) + total // TASK_ROWS
     while claim(schedule, 1) >= 0:
         for row in range(count):
-            _choose(d, b.outputs + row * b.line, b.choices + 8 * row * d.chosen, b.weights + 4 * row * d.chosen)
-        sort_choices(b.choices, total, d.chosen, d.experts, b.offsets, b.slots, b.tokens, b.rows)
+            _choose(d, b.outputs + row * b.line, b.choices + 8 * row * d.top_k, b.weights + 4 * row * d.top_k)
+        sort_choices(b.choices, total, d.top_k, d.experts, b.offsets, b.slots, b.tokens, b.rows)
         groups = split_groups(b.offsets, d.experts, total, TASK_ROWS)
-        v.zero_bytes(b.groups, 24 * spans)
-        v.copy_bytes(b.groups, np.int64(groups.ctypes.data), 24 * len(groups))
+        v.zero_bytes(b.groups, SPAN_BYTES * spans)
+        v.copy_bytes(b.groups, np.int64(groups.ctypes.data), SPAN_BYTES * len(groups))
 
-    x = Operand((b.inputs, b.line, FLOAT32, b.tokens), count, x.few, total, b.groups, spans)
-    project(team, schedule, b, layer + layout.GATE_UP * PROJECTION_BYTES, 1, d.rank, x, _rows(b.outputs, 2 * size), 0.0)
+    x = Inputs(Matrix(b.inputs, b.line, FLOAT32, b.tokens), count, x.few, total, b.groups, spans)
+    project(team, schedule, b, layer.gate_up, 1, d.rank, x, float_rows(b.outputs, 2 * size), 0.0)
+    x = Inputs(float_rows(b.inputs, size), total, x.few, total, b.groups, spans)
     while True:
         rows = _claim_rows(schedule, total)
         if len(rows) == 0:
@@ -182,39 +170,36 @@ def _run_experts(team: Team, schedule: Schedule, d: Decoder, b: Buffers, layer: 
             for at in range(0, size, v.VECTOR_BYTES):
                 gate = v.load(gates + at)
                 v.store(out + at, gate * sigmoid_of(gate) * v.load(gates + size + at) * weight)
-            prepare(b, out, d.expert_width, row, total, x.few, team[3])
+            prepare(b, x, row, d.expert_width, team.scratch)
 
-    x = Operand(_rows(b.inputs, size), total, x.few, total, b.groups, spans)
-    project(
-        team, schedule, b, layer + layout.DOWN * PROJECTION_BYTES, 1, d.rank, x, _rows(b.outputs, 4 * d.hidden), 0.0
-    )
+    project(team, schedule, b, layer.down, 1, d.rank, x, float_rows(b.outputs, 4 * d.hidden), 0.0)
     while True:
         rows = _claim_rows(schedule, count)
         if len(rows) == 0:
             return
-        for slot in range(rows.start * d.chosen, rows.stop * d.chosen):
+        for slot in range(rows.start * d.top_k, rows.stop * d.top_k):
             source = b.outputs + 4 * d.hidden * v.int32_at(b.rows + 4 * slot)
-            add_scaled(residual + slot // d.chosen * b.line, source, d.residual_scale, d.hidden)
+            add_scaled(residual + slot // d.top_k * b.line, source, d.residual_scale, d.hidden)
 
 
 @helper
-def _choose(d: Decoder, logits: int, choices: int, weights: int) -> None:
+def _choose(d: Network, logits: int, choices: int, weights: int) -> None:
     """The top experts and their softmax weights. Even NaN logits give distinct experts."""
     kept = 0
     for expert in range(d.experts):
         value, place = v.float_at(logits + 4 * expert), kept
         while place > 0 and value > v.float_at(weights + 4 * (place - 1)):
-            if place < d.chosen:
+            if place < d.top_k:
                 v.set_float(weights + 4 * place, v.float_at(weights + 4 * (place - 1)))
                 v.set_int64(choices + 8 * place, v.int64_at(choices + 8 * (place - 1)))
             place -= 1
-        if place < d.chosen:
+        if place < d.top_k:
             v.set_float(weights + 4 * place, value)
             v.set_int64(choices + 8 * place, expert)
-            kept = min(kept + 1, d.chosen)
+            kept = min(kept + 1, d.top_k)
     peak, mass = v.float_at(weights), 0.0
-    source, count = (weights, d.chosen) if d.renormalizes else (logits, d.experts)
+    source, count = (weights, d.top_k) if d.renormalizes else (logits, d.experts)
     for at in range(source, source + 4 * count, 4):
         mass += math.exp(v.float_at(at) - peak)
-    for at in range(weights, weights + 4 * d.chosen, 4):
+    for at in range(weights, weights + 4 * d.top_k, 4):
         v.set_float(at, math.exp(v.float_at(at) - peak) / mass)

@@ -1,37 +1,33 @@
-"""How a decoder and its buffers are described to the compiled step."""
+"""How a model and its buffers are described to the compiled step."""
 
-from typing import NamedTuple
+import struct
+from typing import Any, NamedTuple
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from .. import vectors as v
-from ..decoders import Stored
-from ..rows import Matrix
-from ..target import FLOAT32, inline
-
-QUERY, KEY, VALUE, OUTPUT, ROUTER, GATE_UP, DOWN = range(7)
-PROJECTIONS = 7
-ATTENTION_NORM, EXPERTS_NORM, QUERY_NORM, KEY_NORM = range(4)
-NORMS = 4
-
-PROJECTION_BYTES = 8 * 24
-"""Three `Stored` for the weight, A and B; then outputs, inputs, rank, the fp32 scale, the fp32 bias or 0, and the first
-column that the result takes."""
-LAYER_BYTES = PROJECTIONS * PROJECTION_BYTES + 8 * NORMS
-"""Its projections, then the addresses of its fp32 norm weights or 0."""
+from ..decoders import NOTHING, Stored
 
 
-class Decoder(NamedTuple):
+class Network(NamedTuple):
+    """A decoder-only MoE model."""
+
     layers: int
+    """The address of a table of `Layer`."""
     layer_count: int
     embedding: Stored
     final_norm: int
     head: int
-    """A projection."""
+    """The address of a `Projection`."""
     hidden: int
     heads: int
     key_heads: int
     head_width: int
     experts: int
-    chosen: int
+    top_k: int
     expert_width: int
     rank: int
     """The largest of any adapter."""
@@ -45,10 +41,41 @@ class Decoder(NamedTuple):
     clip: float
 
 
+class Layer(NamedTuple):
+    """Addresses: five of tables of `Projection`, and four of fp32 norm weights."""
+
+    query_key_value: int = 0
+    output: int = 0
+    router: int = 0
+    gate_up: int = 0
+    down: int = 0
+    attention_norm: int = 0
+    experts_norm: int = 0
+    query_norm: int = 0
+    key_norm: int = 0
+
+
+class Projection(NamedTuple):
+    """A weight and its LoRA."""
+
+    weight: Stored = NOTHING
+    outputs: int = 0
+    inputs: int = 0
+    bias: int = 0
+    """The address of fp32 values, or 0."""
+    column: int = 0
+    """Where in the output's rows its result starts."""
+    a: Stored = NOTHING
+    b: Stored = NOTHING
+    rank: int = 0
+    scale: float = 0.0
+
+
 class Cache(NamedTuple):
-    """fp16, `[layers, key heads, 2, capacity · padded width]`: keys as panels, then values as rows."""
+    """`[layers, key heads, 2, capacity · padded width]`, in the model's dtype: keys as panels, then values as rows."""
 
     data: int
+    kind: int
     capacity: int
     rotations: int
     """fp32 `[capacity, head width]`: each position's cosines, then its sines."""
@@ -74,40 +101,22 @@ class Buffers(NamedTuple):
     groups: int
 
 
-class Projection(NamedTuple):
-    weight: Stored
-    a: Stored
-    b: Stored
-    outputs: int
-    inputs: int
-    rank: int
-    scale: float
-    bias: Matrix
-    column: int
+def packed(record: Any) -> bytes:
+    """Nested tuples of ints and floats, as compiled code lays them out."""
+    if isinstance(record, tuple):
+        return b"".join(map(packed, record))
+    return struct.pack("d" if isinstance(record, float) else "q", record)
 
 
-@inline
-def _stored(at: int) -> Stored:
+def _table_reader(example: tuple) -> Any:
+    """`read(table, index)`, for a `packed` table of records like `example`."""
+    kind, size = numba.typeof(example), v.I64(len(packed(example)))
 
-    return (
-        v.int64_at(at),
-        v.int64_at(at + 8),
-        v.int64_at(at + 16),
-        v.int64_at(at + 24),
-        v.int64_at(at + 32),
-        v.int64_at(at + 40),
-    )
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        table, index = values
+        return v.read(builder, builder.add(table, builder.mul(index, size)), context.get_value_type(kind))
+
+    return intrinsic(lambda context, table, index: (kind(v.address, types.int64), generate))
 
 
-@inline
-def projection(at: int) -> Projection:
-    sizes = v.int64_at(at + 144), v.int64_at(at + 152), v.int64_at(at + 160)
-    bias = v.int64_at(at + 176), 0, FLOAT32, 0
-    return Projection(
-        _stored(at), _stored(at + 48), _stored(at + 96), *sizes, v.float_at(at + 168), bias, v.int64_at(at + 184)
-    )
-
-
-@inline
-def norm_weight(layer: int, which: int) -> int:
-    return v.int64_at(layer + PROJECTIONS * PROJECTION_BYTES + 8 * which)
+layer_at, projection_at = _table_reader(Layer()), _table_reader(Projection())

@@ -5,17 +5,28 @@ barrier, that needs no particular thread to arrive, so it cannot hang if the poo
 """
 
 import sys
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
 
 from .. import vectors as v
+from ..launch import Team
 from ..target import AVX2, helper
 
-Schedule = tuple[int, int, int]
-"""Addresses: the shared ticket counter, the shared count of finished tasks, and three int64 of this thread's own."""
-
 _SPINS = 4096
+
+
+class Schedule(NamedTuple):
+    """Addresses of int64 values. The threads share the first two."""
+
+    tickets: int
+    finished: int
+    ticket: int
+    """The number of this thread's task."""
+    first: int
+    """The number of the current phase's first task."""
+    busy: int
 
 
 @v.primitive(types.void, v.address)
@@ -38,25 +49,28 @@ def _wait(builder: ir.IRBuilder, long: ir.Value) -> None:
 
 
 @helper
-def begin(schedule: Schedule) -> None:
-    v.set_int64(schedule[2], v.take_ticket(schedule[0]))
-    v.zero_bytes(schedule[2] + 8, 16)
+def begin(team: Team, finished: int) -> tuple[Team, Schedule]:
+    """Start a schedule. It takes the first cache line of the thread's scratch."""
+    schedule = Schedule(team.counter, finished, team.scratch, team.scratch + 8, team.scratch + 16)
+    v.zero_bytes(team.scratch, 64)
+    v.set_int64(schedule.ticket, v.take_ticket(schedule.tickets))
+    return Team(team.thread, team.size, team.counter, team.scratch + 64), schedule
 
 
 @helper
 def claim(schedule: Schedule, tasks: int) -> int:
     """Finish this thread's task and give its next in a phase of `tasks`, or -1. `tasks` must not depend on data."""
-    ticket, first, busy = schedule[2], schedule[2] + 8, schedule[2] + 16
+    tickets, finished, ticket, first, busy = schedule
     if v.int64_at(busy):
-        _count_finished(schedule[1])
-        v.set_int64(ticket, v.take_ticket(schedule[0]))
+        _count_finished(finished)
+        v.set_int64(ticket, v.take_ticket(tickets))
     task = v.int64_at(ticket) - v.int64_at(first)
     v.set_int64(busy, task < tasks)
     if task >= tasks:
         v.set_int64(first, v.int64_at(first) + tasks)
         return -1
     spins = 0
-    while _finished(schedule[1]) < v.int64_at(first):
+    while _finished(finished) < v.int64_at(first):
         spins += 1
         _wait(spins > _SPINS)
     return task
