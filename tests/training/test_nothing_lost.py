@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -83,9 +84,11 @@ def test_a_signal_outside_a_step_stops_the_program_too(checkpoint, tmp_path, eve
 
 def signal_the_job(run):
     def send(step):
-        for process in multiprocessing.active_children():
-            os.kill(process.pid, signal.SIGTERM)
-            process.join(0.3)
+        (worker,) = multiprocessing.active_children()
+        # From another process, as a worker takes its parent's signal for an orderly end.
+        subprocess.run(["sh", "-c", f"kill -TERM {worker.pid}"], check=True)
+        worker.join(0.5)
+        assert worker.is_alive()
         if torch.distributed.get_rank():
             signal.raise_signal(signal.SIGTERM)
 
