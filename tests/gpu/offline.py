@@ -106,7 +106,9 @@ def describe(kernel, arguments):
         "name": kernel.name,
         "tile": [arguments.get(name) for name in ("ROWS", "COLUMNS", "DEPTH")],
         "sixteen_bit": any(
-            getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) for value in arguments.values()
+            getattr(value, "dtype", None) in (torch.float16, torch.bfloat16)
+            for group in arguments.values()
+            for value in (group if isinstance(group, tuple) else [group])
         ),
         "settings": arguments.get("SETTINGS"),
         "widest_load": widest_load(kernel.asm["ptx"]),

@@ -30,7 +30,7 @@ def joined(first, second, rows):
 @pytest.mark.parametrize("kind", [kind for kind in WEIGHT_KINDS if "no-decoder" not in kind])
 def test_loads_are_aligned_and_in_bounds(kind, monkeypatch):
     weight = unwrapped(WEIGHT_KINDS[kind](2))
-    data, tables, *_ = weight_arguments(weight)
+    (data, tables, *_), *_ = weight_arguments(weight)
     assert data.data_ptr() == weight.data.data_ptr()
     spans = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in (data, tables) if x is not None]
     load, sizes = interpreter.InterpreterBuilder.create_masked_load, []

@@ -5,20 +5,19 @@ from torch import Tensor
 
 from ...formats import Weight
 from ..reference import Backend, Matmul, note_slow_path
-from . import decode, loss, norm, routing
-from . import swiglu as activation
+from . import rowwise
 from .decoders import has_decoder, unwrapped
 from .launch import contiguous
-from .matmul import Arguments
+from .matmul import Arguments, decode
 from .outer import grouped_outer
 from .routes import Thresholds, multiply
 
 
 class TritonBackend(Backend):
     name = "triton"
-    route, combine, outer = staticmethod(routing.route), staticmethod(routing.combine), staticmethod(grouped_outer)
-    swiglu, swiglu_backward = staticmethod(activation.swiglu), staticmethod(activation.swiglu_backward)
-    cross_entropy_, rms_norm = staticmethod(loss.cross_entropy_), staticmethod(norm.rms_norm)
+    route, combine, outer = staticmethod(rowwise.route), staticmethod(rowwise.combine), staticmethod(grouped_outer)
+    swiglu, swiglu_backward = staticmethod(rowwise.swiglu), staticmethod(rowwise.swiglu_backward)
+    cross_entropy_, rms_norm = staticmethod(rowwise.cross_entropy_), staticmethod(rowwise.rms_norm)
 
     def __init__(self) -> None:
         self.thresholds = Thresholds.from_environment()
@@ -26,7 +25,7 @@ class TritonBackend(Backend):
     def decode(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         weight = unwrapped(weight)
         if has_decoder(weight):
-            return decode.decode(weight, dtype)
+            return decode(weight, dtype)
         note_slow_path(weight.format, self.name)
         return super().decode(weight, dtype)
 

@@ -2,10 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FP32: tl.constexpr) -> tl.tensor:
+def dot(a: tensor, b: tensor, total: tensor, FP32: constexpr) -> tensor:
     """`total + a @ b`. `FP32` is Triton's `input_precision` for when both tiles are fp32."""
     if a.shape[0] == 1:
         total += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
@@ -26,7 +27,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FP32: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _split(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _split(values: tensor) -> tuple[tensor, tensor]:
     """Two bf16 tiles whose sum has 16 bits of precision."""
     high = values.to(tl.bfloat16)
     return high, (values.to(tl.float32) - high.to(tl.float32)).to(tl.bfloat16)

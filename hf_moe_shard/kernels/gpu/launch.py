@@ -12,7 +12,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         return
     constants.setdefault("enable_fp_fusion", True)  # Triton is changing its default
     device = args[0].device
-    for arg in args:
+    for arg in (item for group in args for item in (group if isinstance(group, tuple) else (group,))):
         if isinstance(arg, Tensor) and arg.device != device:
             raise ValueError(f"{kernel.__name__} was given tensors on both {device} and {arg.device}")
     # Triton uses the current device, whatever the pointers.

@@ -1,4 +1,4 @@
-"""The grouped call: gather, decode, multiply, low-rank update and bias, in one launch for all experts."""
+"""The kernels that read a weight: decoding it whole, and the grouped matmul with its gather, update and bias."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from ...formats import PackedFormat, Weight
 from .decoders import weight_arguments
@@ -13,6 +14,8 @@ from .decoders.floats import tile as float_tile
 from .dot import dot
 from .launch import blocks, launch, power_of_two
 from .tiles import matmul_tile
+
+_DECODE_TILE = 16, 256
 
 
 class Arguments(NamedTuple):
@@ -41,46 +44,32 @@ def grouped_matmul(call: Arguments, weight: Weight, first: int = 0, few: bool = 
     # The host cannot know the groups' sizes without waiting, so it allows each a part-filled tile.
     tiles = min(rows, blocks(rows, tile.rows) + (0 if call.offsets is None else last - first))
     rank = 0 if call.reduced is None else call.reduced.shape[1]
-    launch(
-        _matmul,
-        tiles * blocks(columns, tile.columns),
-        *call,
-        *(rows, rank, first, last),
-        *weight_arguments(weight),
-        *(power_of_two(experts), tile.rows, tile.columns, tile.depth),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    programs, sizes = tiles * blocks(columns, tile.columns), (rows, experts, first, last, rank)
+    constants = transpose, power_of_two(experts), tile.rows, tile.columns, tile.depth
+    launch(_matmul, programs, out, call[1:7], *sizes, *weight_arguments(weight), *constants, **tile.options)
 
 
 @triton.jit(do_not_specialize=["experts", "row_count", "first", "last"])
 def _matmul(
-    out: tl.tensor,
-    x: tl.tensor,
-    gather: tl.tensor,
-    offsets: tl.tensor,
-    reduced: tl.tensor,
-    factor: tl.tensor,
-    bias: tl.tensor,
-    experts: tl.tensor,
-    TRANSPOSE: tl.constexpr,
-    row_count: tl.tensor,
-    rank: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    expert_size: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    TILE: tl.constexpr,
-    SETTINGS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    out: tensor,
+    operands: tl.tuple,
+    row_count: tensor,
+    experts: tensor,
+    first: tensor,
+    last: tensor,
+    rank: tensor,
+    stack: tl.tuple,
+    N: tensor,
+    TILE: constexpr,
+    SETTINGS: constexpr,
+    TRANSPOSE: constexpr,
+    EXPERTS: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    DEPTH: constexpr,
 ) -> None:
+    x, gather, offsets, reduced, factor, bias = operands
+    data, tables, layout, expert_size, K = stack
     width, depth = (K, N) if TRANSPOSE else (N, K)
     # Columns vary fastest, so that programs running together share their rows and their expert in cache.
     across = tl.cdiv(width, COLUMNS)
@@ -88,7 +77,7 @@ def _matmul(
     if offsets is None:
         expert, start, end = tl.zeros((), tl.int64), index * ROWS, row_count
     else:
-        expert, start, end = _locate(index, offsets, row_count, experts, first, last, EXPERTS, ROWS)
+        expert, start, end = _locate(index, offsets, (row_count, experts, first, last), EXPERTS, ROWS)
     if start >= end:
         return
 
@@ -100,15 +89,13 @@ def _matmul(
         return
 
     sources = rows if gather is None else tl.load(gather + rows, inside, 0).to(tl.int64)
-    matrix = data + (expert - first) * expert_size
-    FP32: tl.constexpr = out.dtype.element_ty == tl.float32
-    total = _multiply(
-        total, x + sources * depth, inside, column, matrix, tables, layout, N, K, TILE, SETTINGS, TRANSPOSE, DEPTH, FP32
-    )
+    matrix = data + (expert - first) * expert_size, tables, layout, N, K
+    FP32: constexpr = out.dtype.element_ty == tl.float32
+    total = _multiply(total, (x + sources * depth, inside, column), matrix, TILE, SETTINGS, TRANSPOSE, DEPTH, FP32)
     if reduced is not None:
         n, k = (rank, width) if TRANSPOSE else (width, rank)
-        left, right = reduced + rows * rank, factor + expert * n * k
-        total = _multiply(total, left, inside, column, right, None, (k, 1), n, k, float_tile, 0, TRANSPOSE, 16, FP32)
+        left, right = (reduced + rows * rank, inside, column), (factor + expert * n * k, 0, (k, 1), n, k)
+        total = _multiply(total, left, right, float_tile, 0, TRANSPOSE, 16, FP32)
     if bias is not None:
         total += tl.load(bias + expert * width + columns, columns < width, 0.0).to(tl.float32)[None, :]
     tl.store(results, total, written)
@@ -116,16 +103,10 @@ def _matmul(
 
 @triton.jit
 def _locate(
-    index: tl.tensor,
-    offsets: tl.tensor,
-    row_count: tl.tensor,
-    experts: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    index: tensor, offsets: tensor, bounds: tl.tuple, EXPERTS: constexpr, ROWS: constexpr
+) -> tuple[tensor, tensor, tensor]:
     """The group that has tile `index`, that tile's first row, and the group's end. A spare tile has no rows."""
+    row_count, experts, first, last = bounds
     groups = tl.arange(0, EXPERTS)
     wanted = (groups >= first) & (groups < tl.minimum(last, experts))
     tiles = tl.cdiv(tl.load(offsets + groups + 1, wanted, 0) - tl.load(offsets + groups, wanted, 0), ROWS)
@@ -138,33 +119,50 @@ def _locate(
 
 @triton.jit
 def _multiply(
-    total: tl.tensor,
-    rows: tl.tensor,
-    inside: tl.tensor,
-    column: tl.tensor,
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    N: tl.tensor,
-    K: tl.tensor,
-    TILE: tl.constexpr,
-    SETTINGS: tl.constexpr,
-    TRANSPOSE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    FP32: tl.constexpr,
-) -> tl.tensor:
+    total: tensor,
+    place: tl.tuple,
+    matrix: tl.tuple,
+    TILE: constexpr,
+    SETTINGS: constexpr,
+    TRANSPOSE: constexpr,
+    DEPTH: constexpr,
+    FP32: constexpr,
+) -> tensor:
     """Add the product of the rows that `rows` point at with one matrix, as precisely as the result needs."""
-    COLUMNS: tl.constexpr = total.shape[1]
-    depth = N if TRANSPOSE else K
+    rows, inside, column = place
+    COLUMNS: constexpr = total.shape[1]
+    depth = matrix[3] if TRANSPOSE else matrix[4]
     for step in range(tl.cdiv(depth, DEPTH)):
         terms, start = step * DEPTH + tl.arange(0, DEPTH)[None, :], tl.cast(step, tl.int64) * DEPTH
         a = tl.load(rows[:, None] + terms, inside[:, None] & (terms < depth), 0.0)
         if TRANSPOSE:
-            b = TILE(data, tables, layout, start, column, N, K, SETTINGS, DEPTH, COLUMNS)
+            b = TILE(matrix, start, column, SETTINGS, DEPTH, COLUMNS)
         else:
-            b = tl.trans(TILE(data, tables, layout, column, start, N, K, SETTINGS, COLUMNS, DEPTH))
+            b = tl.trans(TILE(matrix, column, start, SETTINGS, COLUMNS, DEPTH))
         if not FP32 or a.dtype == tl.float32:
             b = b.to(a.dtype)
         # tf32 has the precision of fp16 and the range of bf16.
         total = dot(a, b, total, "ieee" if FP32 else "tf32")
     return total
+
+
+def decode(weight: Weight, dtype: torch.dtype) -> Tensor:
+    experts, outputs, inputs = weight.shape
+    out = weight.data.new_empty(weight.shape, dtype=dtype)
+    programs = experts * blocks(outputs, _DECODE_TILE[0]) * blocks(inputs, _DECODE_TILE[1])
+    # Without fused multiply-adds, the values are the reference's to the bit.
+    launch(_decode, programs, out, *weight_arguments(weight), *_DECODE_TILE, enable_fp_fusion=False)
+    return out
+
+
+@triton.jit(do_not_specialize=["N"])  # an embedding's N is its number of tokens
+def _decode(
+    out: tensor, stack: tl.tuple, N: tensor, TILE: constexpr, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr
+) -> None:
+    data, tables, layout, expert_size, K = stack
+    program, down, across = tl.program_id(0), tl.cdiv(N, ROWS), tl.cdiv(K, COLUMNS)
+    expert = (program // across // down).to(tl.int64)
+    n, k = (program // across % down).to(tl.int64) * ROWS, (program % across).to(tl.int64) * COLUMNS
+    values = TILE((data + expert * expert_size, tables, layout, N, K), n, k, SETTINGS, ROWS, COLUMNS)
+    rows, columns = n + tl.arange(0, ROWS)[:, None], k + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + (expert * N + rows) * K + columns, values, (rows < N) & (columns < K))

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from .dot import dot
 from .launch import blocks, contiguous, launch
@@ -30,34 +31,25 @@ def grouped_outer(
     groups = max(1, min(_PROGRAMS // tiles, rows // _SHARE_ROWS)) if offsets is None else offsets.shape[0] - 1
     shared = offsets is None and groups > 1
     out = left.new_empty((groups, outputs, inputs), dtype=torch.float32 if shared else out_dtype)
-    launch(
-        _outer,
-        groups * tiles,
-        out,
-        *map(contiguous, (left, right, gather_left, gather_right, offsets)),
-        *(rows, blocks(rows, max(groups, 1)), outputs, inputs, tile.rows, tile.columns, tile.depth),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    sides = tuple(map(contiguous, (left, right, gather_left, gather_right, offsets)))
+    sizes = rows, blocks(rows, max(groups, 1)), (outputs, inputs), tile.rows, tile.columns, tile.depth
+    launch(_outer, groups * tiles, out, sides, *sizes, **tile.options)
     return out.sum(0, keepdim=True).to(out_dtype) if shared else out
 
 
 @triton.jit(do_not_specialize=["row_count", "share"])
 def _outer(
-    out: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    gather_left: tl.tensor,
-    gather_right: tl.tensor,
-    offsets: tl.tensor,
-    row_count: tl.tensor,
-    share: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    out: tensor,
+    sides: tl.tuple,
+    row_count: tensor,
+    share: tensor,
+    shape: tl.tuple,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    DEPTH: constexpr,
 ) -> None:
+    left, right, gather_left, gather_right, offsets = sides
+    N, K = shape
     program, down, across = tl.program_id(0), tl.cdiv(N, ROWS), tl.cdiv(K, COLUMNS)
     group = program // across // down
     n = program // across % down * ROWS + tl.arange(0, ROWS)
@@ -78,9 +70,7 @@ def _outer(
 
 
 @triton.jit
-def _load(
-    x: tl.tensor, gather: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, width: tl.tensor
-) -> tl.tensor:
+def _load(x: tensor, gather: tensor, rows: tensor, end: tensor, columns: tensor, width: tensor) -> tensor:
     sources = rows if gather is None else tl.load(gather + rows, rows < end, 0)
     inside = (rows < end)[:, None] & (columns < width)[None, :]
     return tl.load(x + sources.to(tl.int64)[:, None] * width + columns[None, :], inside, 0.0)

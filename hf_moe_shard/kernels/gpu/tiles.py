@@ -20,6 +20,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
 
 # All but "hopper" fit the 99 KB of shared memory that sm_86 and sm_89 have.
 TILES = {

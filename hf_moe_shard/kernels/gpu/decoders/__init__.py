@@ -34,7 +34,7 @@ def has_decoder(weight: Weight) -> bool:
 
 
 def weight_arguments(weight: Weight) -> tuple[Any, ...]:
-    """A weight that has a decoder, as kernels take it: `data, tables, layout, expert_size, N, K, TILE, SETTINGS`."""
+    """A weight with a decoder, as kernels take it: `(data, tables, layout, expert_size, K), N, TILE, SETTINGS`."""
     data, shape, expert_size = weight.data, weight.shape, _checked_size(weight)
     if decoder := _halves_in_place(weight):
         expert_size = data.stride(0)
@@ -43,7 +43,8 @@ def weight_arguments(weight: Weight) -> tuple[Any, ...]:
     assert decoder is not None
     # An embedding's rows come as one expert of any size, and Triton would compile for each size's alignment.
     expert_size *= shape.experts > 1
-    return data, decoder.tables, decoder.layout, expert_size, *shape[1:], decoder.tile, decoder.settings
+    stack = data, decoder.tables, decoder.layout, expert_size, shape.inputs
+    return stack, shape.outputs, decoder.tile, decoder.settings
 
 
 def _decoder(weight: Weight) -> Decoder | None:

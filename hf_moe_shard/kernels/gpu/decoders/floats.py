@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from ....formats import Float, Shape
 from .interface import Decoder
@@ -13,18 +14,8 @@ def decoder(format: Float, shape: Shape, device: torch.device) -> Decoder:
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, _, layout, N, K = matrix
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (rows < (N - n).to(tl.int32)) & (columns < (K - k).to(tl.int32))
     corner = data + n * layout[0] + k * layout[1]

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from ....formats import FP8, Shape
 from .interface import Decoder
@@ -14,18 +15,8 @@ def decoder(format: FP8, shape: Shape, device: torch.device) -> Decoder:
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, _, layout, N, K = matrix
     rows, runs, inside = locate(n, k, N, K, ROWS, COLUMNS)
     at = data + rows.to(tl.int64) * layout[0]
     codes = spread(read_words(at + runs * RUN, inside, 4))

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from ....formats import GGUF, Shape
 from .interface import Decoder, look_up
@@ -40,21 +41,11 @@ def _tables(device: torch.device) -> Tensor:
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    TYPE: tl.constexpr = SETTINGS[0]
-    RUNS: tl.constexpr = SETTINGS[1] // RUN
-    WORD: tl.constexpr = SETTINGS[3]
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, tables, _, N, K = matrix
+    TYPE: constexpr = SETTINGS[0]
+    RUNS: constexpr = SETTINGS[1] // RUN
+    WORD: constexpr = SETTINGS[3]
     rows, runs, inside = locate(n, k, N, K, ROWS, COLUMNS)
     blocks = rows.to(tl.int64) * (K // SETTINGS[1]) + runs // RUNS
     at, run = data + blocks * SETTINGS[2], runs & (RUNS - 1)
@@ -85,7 +76,7 @@ def tile(
 
 
 @triton.jit
-def _mxfp4(at: tl.tensor, run: tl.tensor, inside: tl.tensor, table: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _mxfp4(at: tensor, run: tensor, inside: tensor, table: tensor, WORD: constexpr) -> tensor:
     # The table's values are doubled, so the scale is halved, which makes the lowest two subnormal.
     exponent = read(at, inside, tl.uint8)
     scales = tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).to(tl.float32, bitcast=True)
@@ -93,7 +84,7 @@ def _mxfp4(at: tl.tensor, run: tl.tensor, inside: tl.tensor, table: tl.tensor, W
 
 
 @triton.jit
-def _iq4_xs(at: tl.tensor, run: tl.tensor, inside: tl.tensor, table: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _iq4_xs(at: tensor, run: tensor, inside: tensor, table: tensor, WORD: constexpr) -> tensor:
     low = read(at + 4 + (run >> 2), inside, tl.uint8) >> (run & 2) * 2 & 15
     high = read(at + 2, inside, tl.uint16) >> (run & 14) & 3
     scales = read(at, inside, tl.float16) * ((low | high << 4) - 32)
@@ -101,7 +92,7 @@ def _iq4_xs(at: tl.tensor, run: tl.tensor, inside: tl.tensor, table: tl.tensor, 
 
 
 @triton.jit
-def _q2_k(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _q2_k(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     packed = read(at + run, inside, tl.uint8)
     scales = read(at + 80, inside, tl.float16) * (packed & 15)
     minimums = read(at + 82, inside, tl.float16) * (packed >> 4)
@@ -109,7 +100,7 @@ def _q2_k(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) 
 
 
 @triton.jit
-def _q3_k(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _q3_k(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     low = read(at + 96 + (run & 7), inside, tl.uint8) >> (run >> 3) * 4 & 15
     high = read(at + 104 + (run & 3), inside, tl.uint8) >> (run >> 2) * 2 & 3
     words = _two_bits(at + 32, run, inside, WORD) | _one_bit(at, run, inside, WORD) << 2
@@ -117,14 +108,14 @@ def _q3_k(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) 
 
 
 @triton.jit
-def _q6_k(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _q6_k(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     low = read_nibbles(at + ((run >> 3) * 4 + (run & 3)) * RUN, run >> 2, inside, WORD)
     scales = read(at + 208, inside, tl.float16) * read(at + 192 + run, inside, tl.int8)
     return centred(spread(low | _two_bits(at + 128, run, inside, WORD) << 4), 32) * scales
 
 
 @triton.jit
-def _with_six_bit_scales(at: tl.tensor, run: tl.tensor, inside: tl.tensor, words: tl.tensor) -> tl.tensor:
+def _with_six_bit_scales(at: tensor, run: tensor, inside: tensor, words: tensor) -> tensor:
     """Twelve bytes hold eight scales and eight minimums. The last four of each are split over two places."""
     own, early = at + (run >> 1 & 3), run < 8
     first, second = read(own + 4, inside, tl.uint8), read(own + 8, inside, tl.uint8)
@@ -136,15 +127,15 @@ def _with_six_bit_scales(at: tl.tensor, run: tl.tensor, inside: tl.tensor, words
 
 # In these three, 32 bytes hold a field for 32 values, and their higher bits hold it for the values that follow.
 @triton.jit
-def _one_bit(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _one_bit(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     return read_words(at + (run & 1) * RUN, inside, WORD) >> (run >> 1) & 0x01010101
 
 
 @triton.jit
-def _two_bits(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _two_bits(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     return read_words(at + ((run >> 3) * 2 + (run & 1)) * RUN, inside, WORD) >> (run & 6) & 0x03030303
 
 
 @triton.jit
-def _four_bits(at: tl.tensor, run: tl.tensor, inside: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+def _four_bits(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
     return read_nibbles(at + ((run >> 2) * 2 + (run & 1)) * RUN, run >> 1, inside, WORD)

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from ....formats import GGUF, Format, Joined, Shape
 from ....formats.joined import half
@@ -30,22 +31,12 @@ def spaced(
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, tables, layout, _, K = matrix
     height, distance = layout
     values = tl.zeros((ROWS, COLUMNS), tl.float32)
     if n < height:
-        values = gguf_tile(data, tables, None, n, k, height, K, SETTINGS[0], ROWS, COLUMNS)
+        values = gguf_tile((data, tables, layout, height, K), n, k, SETTINGS[0], ROWS, COLUMNS)
     if n + ROWS > height:
-        values += gguf_tile(data + distance, tables, None, n - height, k, height, K, SETTINGS[1], ROWS, COLUMNS)
+        values += gguf_tile((data + distance, tables, layout, height, K), n - height, k, SETTINGS[1], ROWS, COLUMNS)
     return values

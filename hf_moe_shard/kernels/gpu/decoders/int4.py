@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from ....formats import Int4, Shape
 from .interface import Decoder
@@ -17,19 +18,9 @@ def decoder(format: Int4, shape: Shape, device: torch.device) -> Decoder:
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    SCALE: tl.constexpr = SETTINGS[1]
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, _, layout, N, K = matrix
+    SCALE: constexpr = SETTINGS[1]
     row_bytes, scales_at, zeros_at, ordered_rows = layout
     rows, runs, inside = locate(n, k, N, K, ROWS, COLUMNS)
     at = data + rows.to(tl.int64) * row_bytes

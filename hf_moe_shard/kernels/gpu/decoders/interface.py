@@ -3,7 +3,7 @@
 Its file has a function `decoder(format, shape, device) -> Decoder | None`, which runs before every launch,
 and a Triton function
 
-    tile(data, tables, layout, n, k, N, K, SETTINGS, ROWS, COLUMNS)
+    tile(matrix, n, k, SETTINGS, ROWS, COLUMNS), where matrix is (data, tables, layout, N, K),
 
 that returns rows `n` to `n + ROWS` and columns `k` to `k + COLUMNS` of one expert's `[N, K]` matrix, unrounded, with
 zeros outside the matrix. `data` points at that expert, aligned as its size allows, up to 16 bytes. ROWS and COLUMNS
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -30,7 +31,7 @@ class Decoder(NamedTuple):
 
 
 @triton.jit
-def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+def look_up(table: tensor, index: tensor) -> tensor:
     """`table[index]`, for a small fp32 table."""
     if _INTERPRETED:
         values = tl.load(table + index)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 from ....formats import NF4, Shape
 from ....formats.nf4 import BLOCKS_PER_GROUP, LEVELS, SCALE_LEVELS
@@ -27,20 +28,10 @@ def _tables(device: torch.device) -> Tensor:
 
 
 @triton.jit
-def tile(
-    data: tl.tensor,
-    tables: tl.tensor,
-    layout: tl.tuple,
-    n: tl.tensor,
-    k: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SETTINGS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    BLOCK: tl.constexpr = SETTINGS[0]
-    RUN: tl.constexpr = BLOCK if BLOCK < COLUMNS else COLUMNS  # values that share a scale
+def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
+    data, tables, layout, N, K = matrix
+    BLOCK: constexpr = SETTINGS[0]
+    RUN: constexpr = BLOCK if BLOCK < COLUMNS else COLUMNS  # values that share a scale
     row_bytes, scales_at, groups_at, offset_at = layout
     rows, pairs = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS // 2)[None, :]
     rows_inside = rows < (N - n).to(tl.int32)
@@ -62,5 +53,5 @@ def tile(
 
 
 @triton.jit
-def _floats(address: tl.tensor) -> tl.tensor:
+def _floats(address: tensor) -> tensor:
     return address.to(tl.pointer_type(tl.float32))
