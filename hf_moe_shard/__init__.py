@@ -9,14 +9,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapters import ExpertLoraConfig as ExpertLoraConfig
-    from .adapters import load_adapter as load_adapter
-    from .auto import MoeShardConfig as MoeShardConfig
-    from .decoding import Candidates as Candidates
-    from .decoding import Session as Session
-    from .models import load_tokenizer as load_tokenizer
-    from .training import MoeTrainer as MoeTrainer
-    from .training import MoeTrainerMixin as MoeTrainerMixin
+    from .adapters import ExpertLoraConfig, load_adapter
+    from .auto import MoeShardConfig
+    from .decoding import Candidates, Session
+    from .models import load_tokenizer
+    from .training import MoeTrainer, MoeTrainerMixin
 
 _HOMES = {
     "Candidates": "decoding",

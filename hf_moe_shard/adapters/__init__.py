@@ -4,5 +4,3 @@ from .config import ExpertLoraConfig
 from .contract import AdapterError
 from .folder import SavedAdapter
 from .loading import load_adapter
-
-__all__ = ["AdapterError", "ExpertLoraConfig", "SavedAdapter", "load_adapter"]

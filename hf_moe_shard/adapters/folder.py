@@ -13,13 +13,12 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from ..models import pooling_mark
-from ..upstream import Private
+from ..upstream.transformers import RAISES_IF_MISSING
 from . import contract
 from .contract import AdapterError, Contract
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MAX_CONFIG_BYTES = 16 << 20
-_RAISES_IF_MISSING = Private("transformers.utils.hub", "_raise_exceptions_for_missing_entries")
 
 
 class OtherMethodError(AdapterError):
@@ -76,7 +75,7 @@ class SavedAdapter:
 
 
 def find_file(source: str | os.PathLike, name: str, **hub_options: Any) -> str | None:
-    return cached_file(os.fspath(source), name, **{_RAISES_IF_MISSING.name: False}, **hub_options)
+    return cached_file(os.fspath(source), name, **{RAISES_IF_MISSING.name: False}, **hub_options)
 
 
 def _locate(source: str | os.PathLike, name: str, hub_options: dict[str, Any]) -> Path:

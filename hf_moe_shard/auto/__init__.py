@@ -4,5 +4,3 @@ from ..adapters import hooks
 from .config import MoeShardConfig
 
 hooks.install()
-
-__all__ = ["MoeShardConfig"]

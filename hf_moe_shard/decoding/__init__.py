@@ -3,5 +3,3 @@
 from .candidates import Candidates
 from .generation import CompiledGenerate
 from .session import Reply, Session
-
-__all__ = ["Candidates", "CompiledGenerate", "Reply", "Session"]

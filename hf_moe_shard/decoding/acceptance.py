@@ -14,12 +14,9 @@ from ..kernels.cpu.decoders import readable, stored
 from ..kernels.cpu.panels import MAX_COLUMNS
 from ..kernels.cpu.target import KINDS, LANES
 from ..models.layers import RMSNorm
-from ..upstream import Private
+from ..upstream.transformers import ATTENTION_NAME, USERS_CACHE
 from .changes import author, foreign_code, uncachable_adapter
 from .description import Adapted, moe_of, norms_of, projections_of, router_of
-
-ATTENTION_NAME = Private("transformers.configuration_utils", "_attn_implementation")
-USERS_CACHE = Private("transformers.generation.utils", "_is_user_defined")
 
 FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
 FIXED_ROPES = ("default", "linear", "yarn", "llama3")

@@ -6,10 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ..models.language_model import CausalLM
-from ..upstream import Private
+from ..upstream.transformers import SAMPLE
 from .session import even_batches
-
-SAMPLE = Private("transformers.generation.utils", "_sample")
 
 
 class CompiledGenerate(CausalLM):

@@ -5,5 +5,3 @@ from .grouped_linear import Lora
 from .linear import Linear
 from .routed import Experts
 from .storage import Stored
-
-__all__ = ["Embedding", "Experts", "Linear", "Lora", "Stored"]

@@ -46,6 +46,3 @@ def _choose(device: torch.device, name: str) -> Backend:
 def _runs_triton(device: torch.device) -> bool:
     on_nvidia = device.type == "cuda" and torch.version.hip is None
     return on_nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and find_spec("triton") is not None
-
-
-__all__ = ["BACKEND_VARIABLE", "Backend", "LogitTransform", "LowRank", "Routing", "backend_for"]

@@ -4,5 +4,3 @@ from .classifier import SequenceClassifier
 from .encoder_decoder import EncoderDecoder
 from .model import MoeShardModel
 from .tokenizer import load_tokenizer
-
-__all__ = ["EncoderDecoder", "MoeShardModel", "SequenceClassifier", "load_tokenizer"]

@@ -4,5 +4,3 @@ from .collecting import Collection, together
 from .ranks import is_first_rank, launched_ranks
 from .sharding import Sharding
 from .tensors import Whole, local_shape, resident
-
-__all__ = ["Collection", "Sharding", "Whole", "is_first_rank", "launched_ranks", "local_shape", "resident", "together"]

@@ -1,5 +1,3 @@
 """The trainer, its checkpoints and its routing statistics."""
 
 from .trainer import MoeTrainer, MoeTrainerMixin
-
-__all__ = ["MoeTrainer", "MoeTrainerMixin"]

@@ -15,7 +15,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from ..files import naming_full_disk, staged
 from ..models.model import check_no_adapter_in
 from ..parallel import Collection, Whole, resident, together
-from ..upstream.trainer import GENERATION_HASH
+from ..upstream.transformers import GENERATION_HASH
 from . import optimizer_state
 from .engines import base_of
 

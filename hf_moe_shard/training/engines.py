@@ -16,7 +16,8 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from ..models import MoeShardModel
 from ..models.placement import check_ranks_joined, launcher_engine, sharding_for
 from ..parallel import fsdp2, launched_ranks, zero3
-from ..upstream.trainer import ALREADY_SHARDED, GPU_COUNT, PREPARED_MODELS
+from ..upstream.accelerate import PREPARED_MODELS
+from ..upstream.transformers import ALREADY_SHARDED, GPU_COUNT
 
 _ELEMENTWISE = {"Adam", "AdamW", "SGD", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax"}
 

@@ -14,7 +14,8 @@ from ..adapters.folder import WEIGHTS_FILE
 from ..models.checkpoints.entries import read_safetensors
 from ..models.model import WEIGHT_FILES
 from ..parallel import Whole, together
-from ..upstream.trainer import LAST_RATES, LOAD_OPTIMIZER, LOAD_SCALER
+from ..upstream.torch import LAST_RATES
+from ..upstream.transformers import LOAD_OPTIMIZER, LOAD_SCALER
 from . import optimizer_state
 from .checkpoints import RUN_FILE, describe_run
 from .engines import base_of

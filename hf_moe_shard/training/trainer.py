@@ -23,7 +23,7 @@ from ..adapters.tuner import cast_packed_factors
 from ..files import owning, staged
 from ..models.language_model import LanguageModel
 from ..parallel import fsdp2, together
-from ..upstream import trainer as hooks
+from ..upstream import transformers as hooks
 from . import checkpoints, resuming
 from .engines import Engine, base_of
 from .held_out import HeldOutLoss

@@ -9,3 +9,4 @@ VERSION = Private("torch.autograd.graph", "_version")
 """A tensor's count of in-place writes."""
 IS_REPLICA = Private(_MODULE, "_is_replica")
 ASSERT_ASYNC = Private("torch.overrides", "_assert_async")
+LAST_RATES = Private("torch.optim.lr_scheduler", "_last_lr")

@@ -2,7 +2,7 @@
 
 from . import Private
 
-_MODELING, _LOADING = "transformers.modeling_utils", "transformers.core_model_loading"
+_MODELING, _LOADING, _TRAINER = "transformers.modeling_utils", "transformers.core_model_loading", "transformers.trainer"
 
 # Configs and Auto classes
 ATTENTION_NAME = Private("transformers.configuration_utils", "_attn_implementation")
@@ -16,9 +16,29 @@ TIED_WEIGHTS = Private(_MODELING, "_tied_weights_keys")
 IS_INITIALIZED = Private(_MODELING, "_is_hf_initialized")
 IS_QUANTIZED = Private("transformers.quantizers.base", "_is_quantized")
 SAVED_CONVERSIONS = Private(_LOADING, "_weight_conversions")
+RAISES_IF_MISSING = Private("transformers.utils.hub", "_raise_exceptions_for_missing_entries")
 
 # Running
 CUSTOM_LOSS = Private(_MODELING, "_loss_function")
 APPLY_GATE = Private("transformers.integrations.moe", "_apply_gate")
 DEFAULT_GATE = Private("transformers.integrations.moe", "_default_apply_gate")
 APPLY_EXPERT_NORM = Private("transformers.integrations.moe", "_apply_post_expert_norm")
+SAMPLE = Private("transformers.generation.utils", "_sample")
+USERS_CACHE = Private("transformers.generation.utils", "_is_user_defined")
+
+# Training
+PREPARE = Private(_TRAINER, "_prepare_for_training")
+RUN_EPOCH = Private(_TRAINER, "_run_epoch")
+MOVE_MODEL = Private(_TRAINER, "_move_model_to_device")
+CLIP = Private(_TRAINER, "_clip_grad_norm")
+GRAD_NORM = Private(_TRAINER, "_get_grad_norm")
+OUTPUT_DIR = Private(_TRAINER, "_get_output_dir")
+SAVE_CHECKPOINT = Private(_TRAINER, "_save_checkpoint")
+SAVE_OPTIMIZER = Private(_TRAINER, "_save_optimizer_and_scheduler")
+LOAD_CHECKPOINT = Private(_TRAINER, "_load_from_checkpoint")
+LOAD_BEST = Private(_TRAINER, "_load_best_model")
+LOAD_OPTIMIZER = Private(_TRAINER, "_load_optimizer_and_scheduler")
+LOAD_SCALER = Private(_TRAINER, "_load_scaler")
+ALREADY_SHARDED = Private(_TRAINER, "is_distributed_loading_by_transformers")
+GPU_COUNT = Private("transformers.training_args", "_n_gpu")
+GENERATION_HASH = Private("transformers.generation.configuration_utils", "_original_object_hash")

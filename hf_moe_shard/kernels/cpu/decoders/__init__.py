@@ -71,6 +71,3 @@ def stored(weight: Weight) -> Stored | None:
         )
     stride = data.stride(0) if apart else expert_bytes
     return decoder.address, parameters, data.data_ptr(), stride, decoder.dot, int(decoder.takes_floats)
-
-
-__all__ = ["NOTHING", "Stored", "column_step", "decode_tile", "dot_rows", "readable", "stored"]
