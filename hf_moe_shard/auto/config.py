@@ -72,9 +72,9 @@ class MoeShardConfig(ShardConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Every config passes through here, also one that is unpickled in a new process."""
-        vars(self).update(state)
-        text = self.get_text_config()
-        register(type(self), getattr(text, "stock_class", type(text)))
+        self.__dict__.update(state)
+        classes: Any = type(self), self.get_text_config().__class__
+        register(*classes)
 
 
 def _read_fields(source: str, gguf_file: str | None, hub: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,12 @@ def register(config_class: Any, text_class: type) -> None:
         models = {"AutoModelForSeq2SeqLM": (EncoderDecoder, stock("AutoModelForSeq2SeqLM"))}
     elif family.startswith("diffusion_"):
         raise ValueError(f"{family!r} is not a family that hf_moe_shard supports: it denoises whole blocks")
-    elif not any(map(_has_experts, (causal, stock("AutoModel"), stock("AutoModel", text_class)))):
+    elif not any(
+        map(
+            _has_experts,
+            (causal, stock("AutoModel"), stock("AutoModel", getattr(text_class, "stock_class", text_class))),
+        )
+    ):
         raise ValueError(
             f"{family!r} is not a Mixture-of-Experts family that hf_moe_shard supports: it has no routed experts on "
             "Transformers' experts interface. Load such a model without MoeShardConfig."

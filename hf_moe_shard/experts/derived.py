@@ -43,8 +43,9 @@ class Overlay:
     target: Any = None
     """What a copy has while it is being made."""
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
+    def __init__(self, target: Any, **own: Any) -> None:
+        for name, value in (own | {"target": target}).items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.target, name)

@@ -25,6 +25,7 @@ from .structure import layers_of
 
 _SDPA, _EAGER = "moe_shard_sdpa", "moe_shard_eager"
 _FEW_QUERIES = 8
+_function_source = cache(inspect.getsource)
 
 
 class _AttentionConfig(Overlay):
@@ -54,9 +55,8 @@ def _attention_modules(model: nn.Module) -> list[Any]:
     return [module for module in modules if "ALL_ATTENTION_FUNCTIONS" in _source(type(module))]
 
 
-@cache
 def _source(kind: type) -> str:
-    return "".join(inspect.getsource(member) for member in vars(kind).values() if inspect.isfunction(member))
+    return "".join(_function_source(member) for member in vars(kind).values() if inspect.isfunction(member))
 
 
 def attend(

@@ -151,11 +151,11 @@ class ShardConfig(Mixin, _Config):
 
     @transformers_weights.setter
     def transformers_weights(self, name: str | None) -> None:
-        vars(self)["transformers_weights"] = name
+        self.__dict__["transformers_weights"] = name
 
     @transformers_weights.deleter
     def transformers_weights(self) -> None:
-        del vars(self)["transformers_weights"]
+        del self.__dict__["transformers_weights"]
 
     def to_dict(self) -> dict[str, Any]:
         """Options say how to load, not what was saved, so a saved config is a stock one."""

@@ -115,11 +115,10 @@ class LanguageModel(MoeShardModel):
         return_dict = inputs.pop("return_dict", None)
         as_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         targets = self.targets_for(labels, ignore_index, inputs) if shift_labels is None else shift_labels
-        targets, tapped = self._checked_targets(targets, ignore_index), Overlay(self)
-        tapped.lm_head = tap = Tap(self.get_output_embeddings())
+        targets, tap = self._checked_targets(targets, ignore_index), Tap(self.get_output_embeddings())
         skip = (self.training if skip_logits is None else skip_logits) and not as_tuple
         chunks = skip and getattr(tap, "can_chunk", False)
-        outputs = stock_forward(tapped if chunks else self, return_dict=True, **inputs)
+        outputs = stock_forward(Overlay(self, lm_head=tap) if chunks else self, return_dict=True, **inputs)
 
         result = {name: outputs.get(name) for name in self.output_class.__match_args__}
         if tap.hidden is None:

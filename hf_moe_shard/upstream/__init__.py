@@ -52,7 +52,7 @@ class _Override:
 
         @wraps(function)
         def hook(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            stock: Callable = getattr(super(owner, instance), name)  # type: ignore[arg-type]
+            stock: Callable = getattr(super(owner, instance), name)
             return function(instance, stock, *args, **kwargs)
 
         delattr(owner, own_name)
