@@ -14,6 +14,7 @@ from ..experts import Experts
 from ..formats import NF4
 from ..models.pooling_mark import stock_loads
 from ..models.structure import stored_matrices
+from .config import towers_of
 from .contract import Contract, needed_changes
 from .merging import STOCK_DIFFERS
 
@@ -41,6 +42,8 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder
         auto_class, task = "AutoModelForSequenceClassification", "text-classification"
     elif base.get_output_embeddings() is None:
         auto_class, task = "AutoModel", "feature-extraction"
+    elif base.config.text_part_only or towers_of(base):
+        auto_class, task = "AutoModelForImageTextToText", "image-text-to-text"
     else:
         auto_class, task = (
             f"AutoModelFor{'Seq2Seq' if base.config.is_encoder_decoder else 'Causal'}LM",

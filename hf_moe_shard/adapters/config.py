@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from statistics import mode
 from typing import Any
@@ -51,12 +52,18 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
     modules, parameters = config.target_modules, config.target_parameters
     module_names = [stock_name(name) for name, _ in model.named_modules()]
     matrices = _expert_matrices(model)
+
+    def short(names: list[str]) -> set[str]:
+        """PEFT does not apply `layers_to_transform` to a whole name."""
+        leaves = changed(config, target_modules={name.rpartition(".")[2] for name in names})
+        return {n for n in _suffixes(names, module_names) if n not in names or check_target_module_exists(leaves, n)}
+
     if modules is None:
-        modules = _suffixes(attention_linears(model), module_names)
+        modules = short(attention_linears(model))
     elif modules == "all-linear":
-        modules = _suffixes(body_linears(model), module_names)
+        modules = short(body_linears(model))
     elif isinstance(modules, str):
-        picked = {name for name in module_names if re.fullmatch(modules, name)}
+        picked = {name for name in module_names if check_target_module_exists(config, name)}
         leaves = {name.rpartition(".")[2] for name in picked}
         # For some families PEFT keeps only the last words of what a pattern matches, and so adapts every layer.
         modules = picked if picked != {name for name in module_names if name.rpartition(".")[2] in leaves} else modules
@@ -64,7 +71,7 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
         # Habit lists the experts' projections here. They are adapted anyway.
         aliases = _EXPERT_ALIASES & set(modules)
         dense = [name for name in body_linears(model) if name.rpartition(".")[2] in aliases]
-        modules = set(modules) - aliases | _suffixes(dense, module_names)
+        modules = set(modules) - aliases | short(dense)
 
     wanted = list(matrices) if parameters is None else []
     if config.target_router:
@@ -73,7 +80,7 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
         if not routers or (linear and isinstance(modules, str)):
             raise ValueError("target_router=True found no router that it can add; name it in the targets yourself")
         wanted += [f"{name}.weight" for name in routers if name not in linear]
-        modules = modules if isinstance(modules, str) else set(modules) | _suffixes(linear, module_names)
+        modules = modules if isinstance(modules, str) else set(modules) | short(linear)
     # PEFT applies layers_to_transform and exclude_modules to modules only.
     leaves, excluded = {name.rpartition(".")[2] for name in wanted}, config.exclude_modules
     if excluded and not isinstance(excluded, str):
@@ -93,10 +100,10 @@ def resolved(config: ExpertLoraConfig, model: nn.Module) -> ExpertLoraConfig:
 
 def with_targets(config: LoraConfig, sizes: dict[str, tuple[int, float]], model: nn.Module) -> LoraConfig:
     """A plain copy that adapts just the matrices named in `sizes`, each with its rank and scale."""
-    routers = {f"{name}.weight" for name, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
-    parameters = sorted(name for name in sizes if name in routers or not name.endswith(".weight"))
+    routers = {text_name(f"{n}.weight") for n, router in routers_of(model).items() if not isinstance(router, nn.Linear)}
+    parameters = sorted(name for name in sizes if text_name(name) in routers or not name.endswith(".weight"))
     targets = {name if name in parameters else name.removesuffix(".weight"): size for name, size in sizes.items()}
-    rank, scale = mode(sizes.values())
+    rank, scale = mode(sizes.values() or [(config.r, 1.0)])
     unusual = {re.escape(name): size for name, size in targets.items() if size != (rank, scale)}
     plain = LoraConfig(**{field.name: getattr(config, field.name) for field in fields(LoraConfig)})
     plain.target_modules, plain.target_parameters = targets.keys() - parameters, parameters or None
@@ -112,6 +119,39 @@ def shortened(config: LoraConfig, model: nn.Module) -> LoraConfig:
     modules = _suffixes(config.target_modules, [stock_name(name) for name, _ in model.named_modules()])
     parameters = _suffixes(config.target_parameters or [], [stock_name(name) for name, _ in model.named_parameters()])
     return changed(config, target_modules=modules, target_parameters=sorted(parameters) or None)
+
+
+def text_name(name: str) -> str:
+    return name.replace("model.language_model.", "model.")
+
+
+def towers_of(model: Any) -> set[str]:
+    """The names of what stands beside a multimodal model's language model, such as `visual`."""
+    parts = {name for name, _ in getattr(model, "base_model", model).named_children()}
+    return parts - {"language_model"} if "language_model" in parts else set()
+
+
+def sparing_towers(config: LoraConfig, model: nn.Module) -> LoraConfig:
+    """A config whose targets reach into a tower only if they have its name in them."""
+    towers, names = towers_of(model), [stock_name(name) for name, _ in model.named_modules()]
+    inside = {name: tower for name in names if (tower := name.removeprefix("model.").partition(".")[0]) in towers}
+    everywhere = config.target_modules in (None, "all-linear")
+    matches = {"": list(inside)} if everywhere else _matches(config, inside)
+    named = {name for target, found in matches.items() for name in found if inside[name] in target}
+    if not (spared := {name for found in matches.values() for name in found} - named):
+        return config
+    own = config.exclude_modules or ()
+    own = [name for name in names if re.fullmatch(own, name)] if isinstance(own, str) else own
+    return changed(config, exclude_modules={*own, *spared})
+
+
+def _matches(config: LoraConfig, names: Collection[str]) -> dict[str, list[str]]:
+    """What each of `target_modules` matches, excluded or not."""
+    given, matches = config.target_modules or (), {}
+    for target in [given] if isinstance(given, str) else given:
+        trial = changed(config, target_modules=target if target is given else [target], exclude_modules=None)
+        matches[target] = [name for name in names if check_target_module_exists(trial, name)]
+    return matches
 
 
 def check_targets(config: LoraConfig, model: nn.Module) -> None:
@@ -132,10 +172,8 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
             "PEFT cannot train single tokens beside a whole head that is tied to the embeddings. TRL asks for both "
             "when chat_template_path names a model: give it a .jinja file instead"
         )
-    given, matches = config.target_modules or (), {}
-    for target in [given] if isinstance(given, str) else given:
-        trial = changed(config, target_modules=target if target is given else [target], exclude_modules=None)
-        matches[target] = [name for name in modules if check_target_module_exists(trial, name)]
+    towers, excluded = towers_of(model), set(config.exclude_modules or ())
+    matches = _matches(config, [n for n in modules if n not in excluded or towers.isdisjoint(n.split("."))])
     for target in config.target_parameters or ():
         matches[target] = [name for name in parameters if f".{name}".endswith(f".{target}")]
     feature, matrices = unsupported_feature(config), _expert_matrices(model)
@@ -147,6 +185,11 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
         raise ValueError(
             f"The LoRA target {', '.join(map(repr, unmatched))} matches nothing in this model. "
             "ExpertLoraConfig() adapts the experts and attention without naming them."
+            + (
+                f" A target reaches into {' or '.join(sorted(towers))} only if it has that name in it."
+                if towers
+                else ""
+            )
         )
 
     for name in sorted(name for name in adapted if name not in modules or check_target_module_exists(config, name)):

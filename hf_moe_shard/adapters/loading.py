@@ -23,6 +23,7 @@ from . import contract
 from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError
 from .folder import SavedAdapter
 from .layers import FILLED_FROM_FILE, adapted_layers, expert_factors
+from .multimodal import for_model
 from .per_expert import fused
 from .saving import embedding_keys, file_keys, unwrapped
 
@@ -65,7 +66,7 @@ def load_adapter(
         raise ValueError(f"{min(unknown)}= is not supported when loading an adapter onto this model")
 
     read = adapter if isinstance(adapter, SavedAdapter) else SavedAdapter.read(adapter, **hub_options)
-    saved, source = fused(read, base), f"The adapter {read.source}"
+    saved, source = fused(for_model(read, base), base), f"The adapter {read.source}"
     # An adapter made elsewhere has only the name of its base. Stock classifiers read the last token.
     stated = stated_base_id(saved.config.base_model_name_or_path or "", base.base_id)
     terms = saved.contract or {"base_id": stated, "pooling": "last", "targets": {}}

@@ -2,12 +2,15 @@
 
 import json
 import logging
+import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper
@@ -23,7 +26,10 @@ from ..models.placement import units_of
 from ..models.structure import stored_matrices
 from ..upstream.transformers import IS_QUANTIZED, SAVED_CONVERSIONS
 from . import layers
+from .config import towers_of
 
+OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*", "USAGE_POLICY*")
+SHARD_BYTES = 2 << 30
 SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
 STOCK_DIFFERS = {
     "nllb-moe": "Stock Transformers sends NLLB-MoE's tokens to the wrong experts, so it gives other results than "
@@ -126,32 +132,27 @@ class Merger:
                     if module.weight.data_ptr() in seen:
                         module.weight = nn.Parameter(module.weight.detach().clone())
                     seen.add(module.weight.data_ptr())
-            model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+            model.config.apply_changes({"tie_word_embeddings": False})
+            model.all_tied_weights_keys = {}
         return model
 
 
 def write_merged(adapted: Any, folder: Path) -> None:
     """Read, merge and write a layer at a time. `adapted` has a base from `without_weights`."""
     merger = Merger(adapted.base_model)
-    model, size = merger.model, 0
-    index: dict[str, str] = {}
-    shared = set(model.all_tied_weights_keys if merger.tied else ())
-    SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
-    for number, name in enumerate(units := units_of(model), 1):
-        unit = model.get_submodule(name)
-        wanted = unit.state_dict(prefix=f"{name}.")
-        if wanted.keys() <= shared:
-            continue
-        model.load_plan.read(model, [key for key, value in wanted.items() if value.is_meta])
-        merger.merge(unit)
-        tensors = revert_weight_conversion(model, unit.state_dict(prefix=f"{name}."))
-        file = f"model-{number:05}-of-{len(units):05}.safetensors"
-        save_file({key: value.contiguous() for key, value in tensors.items()}, folder / file, {"format": "pt"})
-        index |= dict.fromkeys(tensors, file)
+    model, size, files = merger.model, 0, list[list[str]]()
+    _copy_other_files(model, folder)
+    for tensors in filter(None, _shards(merger)):
+        save_file(
+            {key: value.contiguous() for key, value in tensors.items()}, folder / str(len(files)), {"format": "pt"}
+        )
+        files.append(list(tensors))
         size += sum(value.nbytes for value in tensors.values())
-        unit.to_empty(device="meta")
-    if loose := [name for name in model.state_dict() if not name.startswith(tuple(f"{unit}." for unit in units))]:
-        raise NotImplementedError(f"{loose[0]} belongs to no layer, so this model cannot be merged a layer at a time")
+        tensors.clear()
+    index: dict[str, str] = {}
+    for number, keys in enumerate(files):
+        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(files):05}.safetensors")
+        index |= dict.fromkeys(keys, file.name)
     listing = {"metadata": {"total_size": size}, "weight_map": index}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2, sort_keys=True))
     config = merger.finish().config
@@ -160,3 +161,43 @@ def write_merged(adapted: Any, folder: Path) -> None:
     if model.can_generate():
         # Its save_pretrained refuses settings that published models have, such as a temperature without sampling.
         model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _shards(merger: Merger) -> Iterator[dict[str, Tensor]]:
+    # A tower is written whole, since one of its checkpoint's tensors may feed several layers.
+    model, towers = merger.model, [f"model.{name}" for name in sorted(towers_of(merger.model))]
+    units = [*towers, *(name for name in units_of(model) if ".".join(name.split(".")[:2]) not in towers)]
+    shared, prefixes = set(model.all_tied_weights_keys if merger.tied else ()), tuple(f"{name}." for name in units)
+    if getattr(model, "hf_quantizer", None) or model.config.gguf_file:
+        # A float base's own names are kept. Any other's become the family's usual ones.
+        SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
+    for name in units:
+        unit = model.get_submodule(name)
+        if (wanted := unit.state_dict(prefix=f"{name}.")).keys() - shared:
+            model.load_plan.read(model, [key for key, value in wanted.items() if value.is_meta])
+            merger.merge(unit)
+            yield revert_weight_conversion(model, unit.state_dict(prefix=f"{name}."))
+            unit.to_empty(device="meta")
+    # Servers use parts that Transformers leaves out, such as the layers for multi-token prediction.
+    entries, own = model.load_plan.entries, model.state_dict()
+    tensors, held = {}, 0
+    for name, entry in entries.items():
+        if not name.startswith(prefixes) and (name in own or (model.can_generate() and not model.config.gguf_file)):
+            tensors[name] = entry.whole().to(merger.dtype) if entry.format else entry.whole()
+            if (held := held + tensors[name].nbytes) > SHARD_BYTES:
+                yield tensors
+                tensors, held = {}, 0
+    yield tensors
+
+
+def _copy_other_files(model: Any, folder: Path) -> None:
+    source, inner = model.name_or_path, Path(model.config.base_subfolder or "")
+    if not Path(source).is_dir():
+        patterns = [(inner / pattern).as_posix() for pattern in OTHER_FILES]
+        try:
+            source = snapshot_download(source, revision=model.config.base_revision, allow_patterns=patterns)
+        except IncompleteSnapshotError as error:
+            logger.warning(f"The merged model lacks small files of its base: {error}")
+            source = error.snapshot_path
+    for path in (path for pattern in OTHER_FILES for path in Path(source, inner).glob(pattern) if path.is_file()):
+        shutil.copyfile(path, folder / path.name)

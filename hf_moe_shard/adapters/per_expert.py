@@ -27,7 +27,7 @@ _Pair = tuple[Tensor, Tensor, float]
 """A `[E, r, K]`, B `[E, N, r]` and the scale."""
 
 
-def _size(config: LoraConfig, module: str) -> tuple[int, float]:
+def size_of(config: LoraConfig, module: str) -> tuple[int, float]:
     """The rank and scale that PEFT gives a module."""
     rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, module), config.r)
     alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, module), config.lora_alpha)
@@ -56,7 +56,7 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
         raise AdapterError(f"The adapter has experts at {min(unknown)}, and the model has none there")
 
     dense = (key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in tensors if ".lora_A." in key)
-    sizes = {f"{name}.weight": _size(saved.config, name) for name in dense}
+    sizes = {f"{name}.weight": size_of(saved.config, name) for name in dense}
     for name, roles in found.items():
         experts = layers[name]
         pairs = {
@@ -97,7 +97,7 @@ def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraCon
     if len({(side, tensor.shape) for (side, _), tensor in parts.items()}) != 2:
         raise AdapterError(f"The experts beside {module} do not all have one shape and rank")
     a, b = (torch.stack([parts[side, expert] for expert in range(experts)]) for side in "AB")
-    return a, b, _size(config, module)[1]
+    return a, b, size_of(config, module)[1]
 
 
 def _gate_and_up(pairs: dict[str, _Pair]) -> _Pair:

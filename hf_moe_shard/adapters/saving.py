@@ -17,6 +17,7 @@ from . import contract
 from .card import CARD_FILE, is_ours, write_card
 from .folder import SavedAdapter
 from .layers import expert_factors, stock_layout
+from .multimodal import for_checkpoint
 from .per_expert import PREFIX, separated
 
 
@@ -67,10 +68,12 @@ def collect(model: PeftModel, adapter: str, collection: Collection, embeddings: 
         value = stock_layout(value, factors[name].is_a) if name in factors and value.dim() == 3 else value
         # Other tensors may be tied to one another, which safetensors refuses.
         tensors[key] = collection.keep(value, copy=name not in factors)
-    config, stock = copy.copy(model.peft_config[adapter]), model.get_base_model().stock_class
+    config, base = copy.copy(model.peft_config[adapter]), model.get_base_model()
     if config.task_type is None:
-        config.auto_mapping = {"base_model_class": stock.__name__, "parent_library": stock.__module__}
-    saved = SavedAdapter(config, tensors, contract.describe(model, adapter))
+        kind = base.stock_class.__name__
+        kind = kind.replace("ForCausalLM", "ForConditionalGeneration") if base.config.text_part_only else kind
+        config.auto_mapping = {"base_model_class": kind, "parent_library": base.stock_class.__module__}
+    saved = for_checkpoint(SavedAdapter(config, tensors, contract.describe(model, adapter)), base)
     return separated(saved, model, adapter) if collection.keeps else saved
 
 

@@ -14,7 +14,7 @@ from ..parallel.resting import gathered
 from ..parallel.tensors import under_adapters
 from ..upstream import peft
 from . import layers
-from .config import ExpertLoraConfig, changed, check_targets, resolved, unsupported_feature
+from .config import ExpertLoraConfig, changed, check_targets, resolved, sparing_towers, unsupported_feature
 from .merging import SHARDED_MERGE, Merger
 from .weighted import add_weighted
 
@@ -26,6 +26,8 @@ def holds_our_model(model: nn.Module) -> bool:
 class ExpertLoraModel(LoraModel):
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         config = self.peft_config[adapter_name]
+        if not hasattr(config, layers.FILLED_FROM_FILE):
+            config = self.peft_config[adapter_name] = sparing_towers(config, model)
         if isinstance(config, ExpertLoraConfig):
             config = self.peft_config[adapter_name] = resolved(config, model)
         elif config.target_modules == "all-linear" and not config.target_parameters:

@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
 
 from .. import models
 from ..adapters import SavedAdapter, load_adapter
@@ -36,7 +41,7 @@ def load_model(options: Namespace, config: Any, **loading: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=options.dtype, **loading)
 
 
-def open_adapted(options: Namespace, needs_weights: bool) -> Any:
+def open_adapted(options: Namespace, needs_weights: bool, towers: bool = False) -> Any:
     """The adapter on a base that holds no weights yet. Without --model, that is the base the adapter names."""
     saved = SavedAdapter.read(options.adapter)
     if options.model is None:
@@ -57,6 +62,8 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
         raise ValueError(f"The output {options.output} is also an input")
     config = load_config(options, saved)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if towers and type(config) in MODEL_MAPPING.of(AutoModelForImageTextToText):
+        auto = AutoModelForImageTextToText
     if saved.config.task_type == "SEQ_CLS":
         auto = AutoModelForSequenceClassification
         config.num_labels = len(next(value for key, value in saved.tensors.items() if key.endswith("score.weight")))
@@ -72,7 +79,7 @@ def open_adapted(options: Namespace, needs_weights: bool) -> Any:
 def attach(base: Any, saved: SavedAdapter) -> Any:
     """An adapter that was trained with added tokens holds the whole embedding."""
     embedding = base.get_input_embeddings()
-    name = next(name for name, module in base.named_modules() if module is embedding)
+    name = next(name.rpartition(".")[2] for name, module in base.named_modules() if module is embedding)
     for key, tensor in saved.tensors.items():
         holds_it = f".{name}." in key and key.endswith(".weight") and "lora_" not in key
         if holds_it and len(tensor) != embedding.num_embeddings:

@@ -14,7 +14,7 @@ from .loading import load_tokenizer, open_adapted
 
 def run(options: Namespace) -> None:
     check_new(options.output, options.overwrite)
-    model, tokenizer = open_adapted(options, needs_weights=True), _tokenizer_if_any(options)
+    model, tokenizer = open_adapted(options, needs_weights=True, towers=True), _tokenizer_if_any(options)
     check_no_adapter_in(options.output)
     if model.can_generate() and (stops := end_tokens(model, tokenizer)):
         model.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]

@@ -8,6 +8,8 @@ from torch import nn
 from ..experts import Experts, Stored
 from ..parallel import local_shape
 
+_ATTENTION_KINDS = ("Attention", "DeltaNet", "ShortConv")
+
 
 def experts_of(model: nn.Module) -> dict[str, Experts]:
     """By their names in the stock model, whatever adapters wrap them."""
@@ -43,7 +45,7 @@ def attention_linears(model: nn.Module) -> list[str]:
     found: dict[str, None] = {}
     for prefix, layer in layers_of(model).items():
         for name, module in layer.named_modules(prefix=prefix):
-            if module is not layer and "Attention" in type(module).__name__:
+            if module is not layer and any(kind in type(module).__name__ for kind in _ATTENTION_KINDS):
                 # An indexer picks keys, and no gradient reaches it.
                 found |= dict.fromkeys(path for path in _linears(module, name) if "indexer" not in path)
     return list(found)
