@@ -29,7 +29,7 @@ def derive(mixin: Any, stock: type) -> Any:
 def adopt(instance: Any, mixin: Any) -> Any:
     """Give a stock instance the mixin's behaviour, in place."""
     if not isinstance(instance, mixin):
-        object.__setattr__(instance, "__class__", derive(mixin, type(instance)))
+        object.__setattr__(instance, "__class__", derive(mixin, instance.__class__))
     return instance
 
 
