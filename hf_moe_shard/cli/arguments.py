@@ -29,6 +29,10 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         raise ValueError("A rank must be at least 1")
     if getattr(options, "full_finetune", False) and "nf4" in (options.expert_format, options.dense_format):
         raise ValueError("--full_finetune trains float weights, so it cannot be combined with nf4")
+    if options.command == "train" and options.full_finetune and options.adapter:
+        raise ValueError("--full_finetune has no adapter to go on from: merge --adapter into its base first")
+    if options.command == "train" and options.eval_split and not options.eval_data:
+        options.eval_data = None if options.eval_fraction else options.data
     if getattr(options, "full_finetune", False) and options.dtype == "auto":
         # Unless told otherwise, the result keeps the precision that it was trained in.
         options.dtype = "float32"
@@ -68,27 +72,56 @@ def _train(parser: argparse.ArgumentParser) -> None:
         "--num_train_epochs, --per_device_train_batch_size, --max_length, --push_to_hub and the rest."
     )
     _flag(parser, "model", "a Hub id, a folder or a .gguf file", "model_name_or_path", required=True)
-    _flag(parser, "data", "a JSONL, JSON, CSV or Parquet file, or a Hub dataset", "dataset_name", required=True)
     _flag(parser, "output", "the folder for the adapter and its checkpoints", "output_dir", required=True)
-    _flag(parser, "eval_data", "held-out data, in the same form")
-    _flag(parser, "dataset_config", "a Hub dataset's subset")
-    _flag(parser, "split", "a Hub dataset's split for --data", default="train")
-    _flag(parser, "eval_split", "the same for --eval_data", default="test")
+    _flag(parser, "dry_run", "show what would be learned, and load no weights", type=bool)
     _flag(parser, "config", "a YAML file of any of these flags; the command line overrides it")
     _flag(parser, "skip_memory_check", "start even if the run is estimated not to fit", type=bool)
     _flag(parser, "resume", "go on from the last checkpoint in --output", type=bool)
+    _data(parser.add_argument_group("data"))
     _loading(parser)
     lora = parser.add_argument_group("adapter")
+    _flag(lora, "adapter", "an earlier adapter to go on from, which keeps its rank and targets")
     _adapter_size(lora)
     _flag(lora, "lora_alpha", "alpha (default: twice the rank)", type=float)
     _flag(lora, "lora_dropout", "dropout on the adapter's input", type=float, default=0.0)
     _flag(lora, "use_rslora", "scale by alpha over the rank's square root", type=bool)
     _flag(lora, "target_router", "adapt the routers too", type=bool)
     _flag(lora, "target_modules", "dense layers to adapt, or all-linear (default: attention)", nargs="*")
+    _flag(lora, "target_experts", "adapt the experts; false leaves only attention", type=bool, default=True)
+    _flag(lora, "modules_to_save", "layers to train whole, such as embed_tokens and lm_head", nargs="+")
+    _flag(lora, "special_tokens", "tokens to add to the tokenizer, whose embeddings then train", nargs="+")
     ranks = parser.add_argument_group("several ranks, under torchrun or accelerate launch")
     _flag(ranks, "expert_parallel_size", "ranks to split each layer's experts over", type=int, default=1)
     _flag(ranks, "engine", "what shards the rest", choices=["auto", "zero3", "fsdp2"], default="auto")
     _flag(ranks, "whole_layers", "MoE layers to keep whole on every rank", type=int, nargs="*")
+
+
+def _data(group: Any) -> None:
+    _flag(group, "data", "files, folders, globs or Hub datasets", "dataset_name", nargs="+", required=True)
+    _flag(group, "split", "a split of --data, or a slice such as train[:90%%] (default: train)")
+    held_out = group.add_mutually_exclusive_group()
+    _flag(held_out, "eval_data", "held-out data, in any of the same forms", nargs="+")
+    _flag(held_out, "eval_fraction", "hold out this share of --data", type=_fraction)
+    _flag(group, "eval_split", "a split of --eval_data, or a slice (default: test)")
+    _flag(group, "dataset_config", "a Hub dataset's subset")
+    _flag(group, "encoding", "of the text files", type=_encoding, default="utf-8")
+    _flag(group, "ignore_columns", "columns to leave unread", nargs="+")
+    _flag(group, "assistant_only_loss", "learn only the assistant's turns (default: in conversations)", type=bool)
+    _flag(group, "template_marks", "find those turns by the template's {%% generation %%} marks", type=bool)
+
+
+def _fraction(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 0 and below 1")
+    return float(text)
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(error) from None
+    return text
 
 
 def _plan(parser: argparse.ArgumentParser) -> None:

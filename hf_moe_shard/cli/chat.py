@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ..adapters import SavedAdapter
-from ..decoding import Reply, Session
+from ..data.template import ChatTemplate
+from ..decoding import Session
 from ..decoding.sampling import Sampler
-from .loading import attach, load_config, load_model, load_tokenizer
+from .loading import add_end_tokens, attach, load_config, load_model, load_tokenizer
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
@@ -25,6 +26,8 @@ def run(options: Namespace) -> None:
         raise ValueError(f"{options.model} has no chat template; use an instruction-tuned model, or Session in Python")
     model = load_model(options, config, device_map=torch.accelerator.current_accelerator(check_available=True))
     model = attach(model, saved) if saved else model
+    template = ChatTemplate(tokenizer)
+    add_end_tokens(model, template.stop_token_ids)
     session = Session(model, tokenizer, options.context_length)
 
     history = [{"role": "system", "content": options.system}] if options.system else []
@@ -33,15 +36,36 @@ def run(options: Namespace) -> None:
             del history[bool(options.system) :]
             continue
         messages = [*history, {"role": "user", "content": line}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        ids = template.apply(messages, add_generation_prompt=True, tokenize=True, return_dict=False)
         if len(ids) >= session.context_length and options.prompt is None:
             print(
                 f"That makes {len(ids)} tokens, and the context holds {session.context_length}. /reset starts over.",
                 file=sys.stderr,
             )
             continue
-        reply = _answer(session, ids, options.max_new_tokens, sampling)
-        history = [*messages, {"role": "assistant", "content": reply.text}]
+        printer = _Printer(*template.reasoning_marks())
+        _reply(session, ids, options.max_new_tokens, sampling, printer)
+        history = [*messages, {"role": "assistant", "content": printer.answer}]
+
+
+class _Printer:
+    """Sends a reply's reasoning to stderr, and its `answer`, which is all that the history keeps, to stdout."""
+
+    def __init__(self, before_reasoning: str | None, before_answer: list[str]) -> None:
+        self.openings, self.before_answer = [before_reasoning or "", *before_answer], before_answer
+        self.reasoning, self.answer, self.answering = "", "", before_reasoning is None
+
+    def __call__(self, token: int | None, piece: str) -> None:
+        if not self.answering:
+            text = self.reasoning = (self.reasoning + piece).lstrip()
+            mark = next((mark for mark in self.before_answer if mark in text), None)
+            self.answering = bool(mark) or not any(o.startswith(text) or text.startswith(o) for o in self.openings)
+            if mark or not self.answering:
+                print(piece, end="\n" * self.answering, flush=True, file=sys.stderr)
+            piece = text.partition(mark)[2] if mark else text * self.answering
+        piece = piece if self.answer else piece.lstrip("\n")
+        self.answer += piece
+        print(piece, end="", flush=True)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -62,10 +86,10 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-def _answer(session: Session, ids: list[int], limit: int, sampling: dict[str, Any]) -> Reply:
+def _reply(session: Session, ids: list[int], limit: int, sampling: dict[str, Any], printer: _Printer) -> None:
     usual = signal.signal(signal.SIGINT, lambda *_: session.cancel())
     try:
-        reply = session.generate(ids, limit, on_token=lambda _, text: print(text, end="", flush=True), **sampling)
+        reply = session.generate(ids, limit, on_token=printer, **sampling)
     finally:
         signal.signal(signal.SIGINT, usual)
     cut = {"length": "; cut at --max_new_tokens", "context": "; cut by the context", "cancelled": "; stopped"}
@@ -76,4 +100,3 @@ def _answer(session: Session, ids: list[int], limit: int, sampling: dict[str, An
         f"{reply.decode_tokens_per_second:.1f}/s{cut.get(reply.stop_reason, '')}]",
         file=sys.stderr,
     )
-    return reply

@@ -1,13 +1,17 @@
 """`hf-moe-shard export`"""
 
 import logging
+import shutil
 from argparse import Namespace
 from pathlib import Path
 
 from ..adapters.exports import write_gguf, write_vllm
+from ..adapters.folder import find_file
 from ..adapters.saving import embedding_keys
 from ..files import check_new, staged
 from .loading import open_adapted
+
+logger = logging.getLogger(__name__)
 
 
 def run(options: Namespace) -> None:
@@ -17,6 +21,7 @@ def run(options: Namespace) -> None:
     if not all(model.get_parameter(name).is_meta for name in embedding_keys(model, "default").values()):
         # The adapter holds embeddings, and only the base's own can tell whether they have changed.
         model = open_adapted(options, needs_weights=True)
+    kept = {name: find_file(options.adapter, name) for name in ("generation_config.json", "chat_template.jinja")}
     if (options.format or ("gguf" if output.suffix.lower() == ".gguf" else "vllm")) == "gguf":
         if output.is_dir():
             raise ValueError(f"{output} is a folder; a GGUF adapter is one file, such as adapter.gguf")
@@ -25,4 +30,11 @@ def run(options: Namespace) -> None:
     else:
         with staged(output) as stage:
             write_vllm(model, stage)
-    logging.getLogger(__name__).info(f"Wrote {output}")
+            for path in filter(None, kept.values()):
+                shutil.copy(path, stage)
+    logger.info(f"Wrote {output}")
+    if all(kept.values()):
+        logger.info(
+            f"A server takes these from the base, not from an adapter: have it use {kept['chat_template.jinja']} "
+            f"and stop at the token ids {model.generation_config.eos_token_id}"
+        )

@@ -1,10 +1,12 @@
 """Loading what the flags name."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -37,8 +39,9 @@ def load_tokenizer(options: Namespace) -> Any:
     return models.load_tokenizer(options.model, options.gguf_file, revision=options.revision)
 
 
-def load_model(options: Namespace, config: Any, **loading: Any) -> Any:
-    return AutoModelForCausalLM.from_pretrained(options.model, config=config, dtype=options.dtype, **loading)
+def load_model(options: Namespace, config: Any, with_tower: bool = False, **loading: Any) -> Any:
+    auto = transformers.AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
+    return auto.from_pretrained(options.model, config=config, dtype=options.dtype, **loading)
 
 
 def open_adapted(options: Namespace, needs_weights: bool, towers: bool = False) -> Any:
@@ -76,7 +79,7 @@ def open_adapted(options: Namespace, needs_weights: bool, towers: bool = False) 
     return attach(base, saved)
 
 
-def attach(base: Any, saved: SavedAdapter) -> Any:
+def attach(base: Any, saved: SavedAdapter, **options: Any) -> Any:
     """An adapter that was trained with added tokens holds the whole embedding."""
     embedding = base.get_input_embeddings()
     name = next(name.rpartition(".")[2] for name, module in base.named_modules() if module is embedding)
@@ -84,4 +87,13 @@ def attach(base: Any, saved: SavedAdapter) -> Any:
         holds_it = f".{name}." in key and key.endswith(".weight") and "lora_" not in key
         if holds_it and len(tensor) != embedding.num_embeddings:
             base.resize_token_embeddings(len(tensor), mean_resizing=False)
-    return load_adapter(base, saved)
+    if base.can_generate() and (settings := find_file(saved.source, "generation_config.json")):
+        add_end_tokens(base, json.loads(Path(settings).read_bytes()).get("eos_token_id"))
+    return load_adapter(base, saved, **options)
+
+
+def add_end_tokens(model: Any, tokens: Any) -> None:
+    """Make `generate` and `Session` stop at this id, or these, as well."""
+    both = model.generation_config.eos_token_id, tokens
+    ids = [token for ends in both for token in (ends if isinstance(ends, list) else [ends]) if token is not None]
+    model.generation_config.eos_token_id = list(dict.fromkeys(ids)) or None

@@ -6,34 +6,69 @@ import math
 import os
 from argparse import ArgumentTypeError, Namespace
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import HfApi
-from transformers import HfArgumentParser
+from transformers import HfArgumentParser, PrinterCallback, ProgressCallback, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
-from ..adapters import ExpertLoraConfig
-from ..files import owning
+from ..adapters import ExpertLoraConfig, SavedAdapter
+from ..files import owning, staged
 from ..models.documents import attends_by_document, packing_obstacle
-from ..parallel import is_first_rank
-from .loading import load_config, load_model, load_tokenizer
+from ..parallel.tensors import expert_parameters, local_shape
+from ..training import MoeTrainerMixin
+from .loading import add_end_tokens, attach, load_config, load_model, load_tokenizer
 from .plan import check_fits
+from .progress import Progress
 
 try:
-    from trl import SFTConfig
+    import datasets
+    from trl import SFTConfig, SFTTrainer
 
-    from .data import read_examples
-    from .tokenizing import CountingTrainer, as_dataset, typical_length
+    from .examples import Data, say
 except ModuleNotFoundError as error:
     raise ImportError(f"train needs {error.name}: install this package with its `train` extra") from None
 
-logger = logging.getLogger(__name__)
+
+class _Trainer(MoeTrainerMixin, SFTTrainer):
+    data_collator: Any
+
+    def __init__(self, model: Any, args: Any, data: Data, **options: Any) -> None:
+        self.data = data
+        with args.main_process_first():
+            parts = list(data.datasets())
+        super().__init__(model, args, None, *parts, **options)
+        if data.has_images:
+            self.data_collator = partial(data.encoder.vision.add_pixels, self.data_collator)
+        if data.train["conversation"].any():
+            add_end_tokens(self.model, data.encoder.template.stop_token_ids)
+        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+        self.add_callback(Progress(self.model))
+
+    def describe_data(self) -> dict[str, Any]:
+        return super().describe_data() | self.data.describe()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """With the end tokens, which an adapter would not have otherwise. They come first, to be in an upload."""
+        if self.args.should_save:
+            with staged(output_dir or self.args.output_dir) as stage:
+                self.model.generation_config.to_json_file(stage / "generation_config.json")
+                if self.data.has_images:
+                    self.data.encoder.vision.processor.image_processor.save_pretrained(stage)
+        super().save_model(output_dir, _internal_call)
 
 
 def run(options: Namespace, *flags: str) -> None:
     args = _training_arguments(options, flags)
+    datasets.disable_progress_bars()
+    if args.world_size == 1:
+        # Accelerate imports DeepSpeed wherever it is installed, and the import talks.
+        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    if options.dry_run:
+        return Data(options, args, _tokenizer(options, args), None).show()
     output = Path(args.output_dir)
     nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -46,32 +81,63 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     checkpoint = _checkpoint_to_resume(options, args)
     if args.push_to_hub:
         _check_credentials(args.hub_token)
-    field, args.dataset_text_field = args.dataset_text_field, "text"
-    examples = read_examples(options.data, options.split, options.dataset_config, field)
-    held_out = options.eval_data and read_examples(options.eval_data, options.eval_split, options.dataset_config, field)
     if args.fsdp and options.engine == "auto":
         options.engine = "fsdp2"
-    config, tokenizer, lora = load_config(options), load_tokenizer(options), _lora(options)
+    if saved := SavedAdapter.read(options.adapter) if options.adapter else None:
+        say(f"Going on from {options.adapter}, with its own rank, alpha and targets")
+        options.lora_r, options.expert_r = saved.config.r, max(saved.config.rank_pattern.values(), default=None)
+    config, tokenizer = load_config(options, saved), _tokenizer(options, args)
+    lora, data = None if saved else _lora(options), Data(options, args, tokenizer, checkpoint)
+    say(*data.counts())
     if not options.skip_memory_check:
-        check_fits(options, config, args, args.per_device_train_batch_size * typical_length(examples, tokenizer, args))
-    data, held_out = as_dataset(examples, tokenizer, args), held_out and as_dataset(held_out, tokenizer, args)
-    del examples
+        check_fits(options, config, args, args.per_device_train_batch_size * data.typical_length())
 
-    model = load_model(options, config, device_map=args.device)
+    model = load_model(options, config, with_tower=data.has_images, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
         # Each batch becomes one row with no padding. Unlike --packing, that leaves the steps as they were.
-        args.padding_free = not packing_obstacle(model) and attends_by_document(model, args.max_length or math.inf)
-    trainer = CountingTrainer(
-        model, args, train_dataset=data, eval_dataset=held_out, processing_class=tokenizer, peft_config=lora
-    )
+        can_pack = not packing_obstacle(model) and attends_by_document(model, args.max_length or math.inf)
+        args.padding_free = can_pack and not data.has_images and (args.train_batch_size > 1 or args.packing)
+    if saved:
+        model = attach(model, saved, is_trainable=True)
+    elif options.special_tokens:
+        set_seed(args.seed)
+        _make_room(model, lora, tokenizer.convert_tokens_to_ids(options.special_tokens))
+    trainer = _Trainer(model, args, data, processing_class=tokenizer, peft_config=lora)
+    say(f"Training {_trainable(trainer.model):,} parameters")
     trainer.train(checkpoint)
-    if held_out:
-        _say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
+    if data.held_out:
+        say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
     trainer.save_model()
-    _say(f"Saved to {args.output_dir}")
+    say(f"Saved to {args.output_dir}")
     if args.world_size > 1:
         # Left to the interpreter's shutdown, the groups' threads can abort a run that has succeeded.
         atexit.register(trainer.accelerator.state.destroy_process_group)
+
+
+def _tokenizer(options: Namespace, args: Any) -> Any:
+    tokenizer = load_tokenizer(options)
+    added = options.special_tokens and tokenizer.add_tokens(options.special_tokens, special_tokens=True)
+    if options.adapter and (added or (args.chat_template_path and not Path(args.chat_template_path).is_file())):
+        raise ValueError("--adapter cannot take new tokens, or another model's chat template: merge it first")
+    return tokenizer
+
+
+def _make_room(model: Any, lora: ExpertLoraConfig | None, tokens: list[int]) -> None:
+    """Give new tokens their rows in the embedding and the head, and train those rows."""
+    if max(tokens) >= model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(max(tokens) + 1)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [embedding] if head.weight is embedding.weight else [embedding, head]
+    if lora:
+        names, whole = (name for name, module in model.named_modules() if module in ends), lora.modules_to_save or ()
+        lora.trainable_token_indices = {name: tokens for name in names if not name.endswith(tuple(whole))} or None
+
+
+def _trainable(model: Any) -> int:
+    """On all ranks together."""
+    split = expert_parameters(model)
+    shapes = ((name, local_shape(parameter)) for name, parameter in model.named_parameters() if parameter.requires_grad)
+    return sum(math.prod((split[name].experts, *shape[1:]) if name in split else shape) for name, shape in shapes)
 
 
 def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
@@ -87,7 +153,6 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
         bf16=False,
         dataloader_pin_memory=on_gpu,
         hub_private_repo=True,
-        # Left open, it would follow the training data's columns for the held-out data too.
         completion_only_loss=True,
         eval_packing=False,
     )
@@ -97,6 +162,8 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
     )
     if unknown:
         raise ValueError(f"Unknown flags: {' '.join(unknown)}")
+    # The data comes tokenized, and the collator needs its images.
+    args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
     return args
 
 
@@ -146,9 +213,6 @@ def _lora(options: Namespace) -> ExpertLoraConfig | None:
         use_rslora=bool(options.use_rslora),
         target_router=bool(options.target_router),
         target_modules="all-linear" if options.target_modules == ["all-linear"] else options.target_modules,
+        target_parameters=None if options.target_experts else [],
+        modules_to_save=options.modules_to_save,
     )
-
-
-def _say(message: str) -> None:
-    if is_first_rank():
-        logger.info(message)

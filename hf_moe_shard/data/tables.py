@@ -1,10 +1,9 @@
 """CSV and TSV files as people save them."""
 
 import csv
-import io
-import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 MAX_TITLE_ROWS = 20
 
@@ -13,26 +12,25 @@ _NO_SEPARATOR = "\x1f"
 
 
 def read_table(
-    text: str, source: str, columns_used: Callable[[list[str]], int], wanted: str
+    lines: Callable[[], Iterator[str]], source: str, columns_used: Callable[[list[str]], int], wanted: str
 ) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     """Where each row is, and its cells by name. `columns_used` says how many of a header's names make an example."""
-    lines = io.StringIO(text).readlines()
-    if not (found := _find_header(lines[:MAX_TITLE_ROWS], columns_used)):
+    head = list(islice(lines(), MAX_TITLE_ROWS))
+    if not (found := _find_header(head, columns_used)):
         raise ValueError(f"{source}: none of the first {MAX_TITLE_ROWS} lines is a header with {wanted}")
     start, delimiter = found
-    if delimiter == "\t" and (unclear := _unclear_quotes(lines[start:])):
+    if delimiter == "\t" and '"' not in head[start] and (unclear := _unclear_quotes(islice(lines(), start, None))):
         raise ValueError(f"{source}, line {start + unclear}: its quotes may or may not be text; save as CSV or JSONL")
-    spaced = f"{delimiter} " in lines[start]
-    reader, line = csv.reader(lines[start:], delimiter=delimiter, strict=True, skipinitialspace=spaced), start + 1
+    spaced, line = f"{delimiter} " in head[start], start + 1
+    reader = csv.reader(islice(lines(), start, None), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     try:
         header, line = next(reader), line + 1
         for cells in reader:
             # Only the first column may have no name: pandas writes its index there.
             if any(cell.strip() and not "".join(header[at : at + 1]).strip() for at, cell in enumerate(cells) if at):
                 raise csv.Error(f"there are more cells than in the header; quote text that holds {delimiter!r}")
-            if cells == header:
-                logging.getLogger(__name__).warning(f"{source}, line {line}: left out, as it repeats the header")
-            elif any(cell.strip() for cell in cells):
+            # Tables that were joined end to end repeat their header. With one column, that may as well be an example.
+            if any(cell.strip() for cell in cells) and (cells != header or len(header) == 1):
                 yield f"{source}, line {line}", [*zip(header, cells, strict=False)]
             line = start + reader.line_num + 1
     except csv.Error as error:
@@ -51,11 +49,15 @@ def _find_header(lines: list[str], columns_used: Callable[[list[str]], int]) -> 
     return None
 
 
-def _unclear_quotes(lines: list[str]) -> int | None:
+def _unclear_quotes(lines: Iterable[str]) -> int | None:
     """The first line of a TSV whose quotes could be a spreadsheet's, or text from a writer that never quotes."""
-    rows = {number: line.rstrip("\n").split("\t") for number, line in enumerate(lines, 1) if line.strip()}
-    quoted = [(number, cell) for number, cells in rows.items() for cell in cells if cell.startswith('"')]
-    if '"' in lines[0] or len({*map(len, rows.values())}) > 1 or any('""' in cell[1:] for _, cell in quoted):
-        return None
-    # Spreadsheets also quote a cell for its commas, or for a space at either end.
-    return next((number for number, cell in quoted if not re.fullmatch(r'"( .*|.*[,;].*|.* )"', cell)), None)
+    first, width = None, None
+    for number, line in enumerate(lines, 1):
+        cells = line.rstrip("\n").split("\t")
+        quoted, width = [cell for cell in cells if cell.startswith('"')], width or len(cells)
+        if (line.strip() and len(cells) != width) or any('""' in cell[1:] for cell in quoted):
+            return None
+        # Spreadsheets also quote a cell for its commas, or for a space at either end.
+        if not all(re.fullmatch(r'"( .*|.*[,;].*|.* )"', cell) for cell in quoted):
+            first = first or number
+    return first

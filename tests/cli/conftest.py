@@ -1,0 +1,1 @@
+from tests.data.conftest import token_cache  # noqa: F401
