@@ -5,7 +5,7 @@ from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig
-from hf_moe_shard.formats import FP8, GGUF, NF4, Float, Int4
+from hf_moe_shard.formats import FP8, GGUF, NF4, NVFP4, Float, Int4, Int8
 from hf_moe_shard.models.structure import experts_of
 from tests.weights import ggml_blocks
 
@@ -13,7 +13,8 @@ from .harness import GRANITE, seconds
 
 TOKENS, ROUNDS = 512, 9
 GGUF_TYPES = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4", "F16", "BF16"]
-FORMATS = {"NF4": NF4(), "bf16": Float(), "int4": Int4(128), "FP8": FP8()} | {name: GGUF(name) for name in GGUF_TYPES}
+FORMATS = {"NF4": NF4(), "bf16": Float(), "int4": Int4(128), "int8": Int8(128), "FP8": FP8(), "NVFP4": NVFP4()}
+FORMATS |= {name: GGUF(name) for name in GGUF_TYPES}
 
 
 def seeded(format, shape):
@@ -24,6 +25,12 @@ def seeded(format, shape):
     if isinstance(format, Int4):
         codes, zeros = (torch.randint(16, size[1:], dtype=torch.uint8) for size in (shape, groups))
         return format.assemble(codes, torch.rand(groups[1:]).half() / 99, zeros, None).repeat(shape.experts, 1)
+    if isinstance(format, NVFP4):
+        codes, scales = (
+            torch.randint(16, shape).byte(),
+            torch.randint(100, 127, (*shape[:2], shape.inputs // 16)).byte(),
+        )
+        return format.assemble(codes, scales, torch.full((*shape[:2], 1), 5e-5))
     if isinstance(format, FP8):
         return format.assemble((2000 * values).to(torch.float8_e4m3fn), torch.rand(groups) / 999)
     return format.pack(values) if isinstance(format, NF4) else values.bfloat16()

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from hf_moe_shard.formats import FP8, GGUF, NF4, Float, Int4, Joined, Shape, Weight
+from hf_moe_shard.formats import FP8, GGUF, NF4, NVFP4, Float, Int4, Int8, Joined, Shape, Weight
 
 
 def _float(dtype, transposed=False):
@@ -48,9 +48,11 @@ def _gguf(type, inputs=768):
 
 def _int4(format, outputs, inputs):
     def matrix(rows):
-        codes, zeros = (torch.randint(16, (rows, n), dtype=torch.uint8) for n in (inputs, format.groups(inputs)))
+        codes, zeros = (torch.randint(1 << format.bits, (rows, n)).byte() for n in (inputs, format.groups(inputs)))
         order = torch.randperm(inputs) // format.group_size if format.ordered_rows else None
-        return format.assemble(codes, (torch.randn(zeros.shape) / 50).to(format.scale_type), zeros, order)
+        return format.assemble(
+            codes, (torch.randn(zeros.shape) / (3 << format.bits)).to(format.scale_type), zeros, order
+        )
 
     def make(experts):
         rows = format.ordered_rows or outputs
@@ -63,6 +65,12 @@ def _int4(format, outputs, inputs):
 def _fp8(experts):
     values = (torch.randn(experts, 21, 608) * torch.logspace(-3, 2, 608)).clamp(-448, 448).to(torch.float8_e4m3fn)
     return Weight(FP8(), FP8().assemble(values, torch.rand(experts, 21, 5) / 200), Shape(*values.shape))
+
+
+def _nvfp4(experts):
+    """Every scale that can be, subnormal ones too, and a row length that needs padding."""
+    codes, scales = (torch.randint(top, (experts, 21, n)).byte() for top, n in ((16, 608), (127, 38)))
+    return Weight(NVFP4(), NVFP4().assemble(codes, scales, torch.rand(experts, 21, 1) / 999), Shape(*codes.shape))
 
 
 def _halves(first, second):
@@ -79,7 +87,10 @@ WEIGHT_KINDS = {
     "int4-128": _int4(Int4(128), 21, 576),
     "int4-96-bf16": _int4(Int4(96, "bfloat16"), 21, 672),
     "int4-ordered": _int4(Int4(32, "float32", ordered_rows=11), 22, 288),
+    "int8-96": _int4(Int8(96), 21, 672),
+    "int8-ordered": _int4(Int8(32, "float32", ordered_rows=11), 22, 96),
     "fp8": _fp8,
+    "nvfp4": _nvfp4,
     **{type: _gguf(type) for type in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")},
     **{type: _gguf(type, 544) for type in ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16", "BF16")},
     "Q5_0-no-decoder": _gguf("Q5_0", 64),

@@ -1,12 +1,17 @@
 """`MoeShardConfig`: a family's own config, plus how to store and place its weights."""
 
 import copy
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.utils import cached_file
 
 from ..experts.derived import adopt
 from ..models import pooling_mark
@@ -59,6 +64,9 @@ class MoeShardConfig(ShardConfig):
         if unused and not wants_unused:
             raise TypeError(f"Unknown option {', '.join(unused)}; MoeShardConfig takes {', '.join(OPTION_NAMES)}")
         config = cls.from_config(stock, **asdict(options))
+        if config.stored_quantization:
+            # Without one, Transformers would take the dtype of whichever tensor comes first, perhaps a scale.
+            config.dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
         config.base_revision, config.base_subfolder = hub.get("revision"), hub.get("subfolder")
         vars(config).update(head, checkpoint_fields=model_fields(family.from_dict(fields)))
         return (config, unused) if wants_unused else config
@@ -85,11 +93,26 @@ def _read_fields(source: str, gguf_file: str | None, hub: dict[str, Any]) -> dic
     fields.pop("experts_implementation", None)
     if "model_type" not in fields:
         raise ValueError(f"load: {source} has no config.json with a model_type")
+    if fields["model_type"] == "kimi_k2":  # Its remote code is DeepSeek-V3's.
+        fields["model_type"] = "deepseek_v3"
     if fields["model_type"] not in CONFIG_MAPPING:
         raise ValueError(
             f"load: this release of Transformers does not define {fields['model_type']!r}, and remote code never runs"
         )
+    if not any(part.get("quantization_config") for part in (fields, fields.get("text_config") or {})):
+        fields |= _modelopt_fields(source, hub)
     return fields
+
+
+def _modelopt_fields(source: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """Many of ModelOpt's checkpoints name their format only in a file of their own."""
+    with suppress(OSError):
+        path = Path(cached_file(source, "hf_quant_config.json", **hub))
+        try:
+            return {"quantization_config": {"quant_method": "modelopt", **json.loads(path.read_bytes())}}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"load: {path} is not a JSON object: {error}") from None
+    return {}
 
 
 def _check_sizes(fields: dict[str, Any]) -> None:

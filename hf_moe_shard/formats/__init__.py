@@ -6,11 +6,12 @@ from .base import Format, PackedFormat, Shape, Weight
 from .floats import Float, float_weight
 from .fp8 import FP8
 from .gguf import GGUF
-from .int4 import Int4
+from .int4 import Int4, Int8
 from .joined import Joined
 from .nf4 import NF4
+from .nvfp4 import NVFP4
 
-FORMATS: dict[str, type[Format]] = {format.name: format for format in (Float, NF4, Int4, FP8, GGUF, Joined)}
+FORMATS: dict[str, type[Format]] = {f.name: f for f in (Float, NF4, Int4, Int8, FP8, NVFP4, GGUF, Joined)}
 
 
 def format_from_dict(fields: dict[str, Any]) -> Format:
@@ -20,20 +21,3 @@ def format_from_dict(fields: dict[str, Any]) -> Format:
     if name not in FORMATS:
         raise ValueError(f"Unknown weight format {name!r}; this release has {', '.join(FORMATS)}")
     return FORMATS[name](**parameters)
-
-
-__all__ = [
-    "FORMATS",
-    "FP8",
-    "GGUF",
-    "NF4",
-    "Float",
-    "Format",
-    "Int4",
-    "Joined",
-    "PackedFormat",
-    "Shape",
-    "Weight",
-    "float_weight",
-    "format_from_dict",
-]

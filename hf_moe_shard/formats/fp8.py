@@ -19,21 +19,17 @@ class FP8(PackedFormat):
 
     block_width: int = 128
 
-    def __post_init__(self) -> None:
-        if self.block_width < 1 or self.block_width % 32:
-            raise ValueError(f"the block width must be a multiple of 32, not {self.block_width}")
-
     def row_bytes(self, inputs: int) -> int:
         return inputs + 4 * -(-inputs // self.block_width)
 
     def expert_bytes(self, shape: Shape) -> int:
-        if shape.inputs % 32:
-            raise ValueError(f"its width {shape.inputs} is not a multiple of 32")
+        if shape.inputs % 32 or self.block_width % 32 or self.block_width < 1:
+            raise ValueError(f"its width {shape.inputs} and block width {self.block_width} must be multiples of 32")
         return shape.outputs * self.row_bytes(shape.inputs)
 
     def assemble(self, values: Tensor, scales: Tensor) -> Tensor:
         """From e4m3 `[..., N, K]` and scales `[..., N, blocks]`."""
-        scale_bytes = scales.float().flatten().view(torch.uint8).view(*values.shape[:-1], -1)
+        scale_bytes = scales.float().flatten().contiguous().view(torch.uint8).view(*values.shape[:-1], -1)
         return torch.cat([values.view(torch.uint8), scale_bytes], dim=-1).flatten(-2)
 
     def decode(self, data: Tensor, shape: Shape) -> Tensor:

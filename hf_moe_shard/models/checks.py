@@ -8,13 +8,24 @@ from torch import nn
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..experts import Embedding, Experts
-from ..formats import Float, PackedFormat
+from ..formats import NF4, Float, PackedFormat
 from ..upstream.transformers import DROP_IGNORED_KEYS
-from .checkpoints import CheckpointError, Entry
+from .checkpoints import CheckpointError, Entry, expected_formats
 from .config import Options
 from .structure import body_linears, experts_of, experts_per_token, stored_matrices
 
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_NEVER_PACKED = (".wo.weight", ".weights_proj.weight")
+"""Switch, and the indexers of DeepSeek and GLM, cast these layers' inputs to their weight's dtype."""
+
+
+def check_config(model: Any, stored: dict[str, Any]) -> None:
+    """Refuse what an empty model and its `quantization_config` already show, so that no download is wasted."""
+    # bitsandbytes leaves stacked experts as floats, and its config does not say whether it did.
+    format = expected_formats(stored).get("experts")
+    expected = Entry.of(torch.empty(0))._replace(format=None if isinstance(format, NF4) else format)
+    entries = {name: expected for name, module, _ in stored_matrices(model) if isinstance(module, Experts)}
+    choose_formats(model, model.config.shard_options, entries)
 
 
 def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -> dict[str, PackedFormat]:
@@ -33,8 +44,9 @@ def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -
     body, chosen = {f"{name}.weight" for name in body_linears(model)}, {}
     for name, module, attribute in stored_matrices(model):
         choice = options.expert_format if isinstance(module, Experts) else options.dense_format
-        # Switch casts a dense layer's input to the dtype of its `wo`, which would be uint8.
-        if choice == "nf4" and not isinstance(module, Experts) and (name not in body or name.endswith(".wo.weight")):
+        if name.endswith(_NEVER_PACKED):
+            choice = "float"
+        elif choice == "nf4" and not isinstance(module, Experts) and name not in body:
             choice = "auto"
         try:
             format = options.format_for(choice, (name in entries and entries[name].format) or Float())

@@ -49,6 +49,8 @@ def _convert(entry: Entry, piece: Tensor, module: Stored, attribute: str) -> Ten
     stored: Format = entry.format or Float(getattr(module, "is_transposed", False))
     if stored == format:
         return piece.flatten(1) if entry.format else piece
+    if not entry.format and piece.shape[1:] != entry.shape[-2:]:
+        raise RuntimeError(f"load: {module.path} was described as {entry.shape}, but read as {tuple(piece.shape)}")
     weight = Weight(stored, piece, shape._replace(experts=len(piece)))
     values = backend_for(piece.device).decode(weight, torch.float32 if entry.format else piece.dtype)
     if isinstance(format, PackedFormat):

@@ -19,7 +19,7 @@ from ..upstream.transformers import LOAD_WEIGHTS
 from .base_id import default_base_id
 from .checkpoints import Entry, check_method, gguf
 from .checkpoints.names import rename
-from .checks import choose_formats
+from .checks import check_config, choose_formats
 from .config import LoadRequest, locate_gguf
 from .documents import isolate_documents
 from .embeddings import LoadedEmbeddings
@@ -109,10 +109,9 @@ class MoeShardModel(Mixin, PreTrainedModel):
             config.dtype = config.dtype or (torch.bfloat16 if narrow else torch.float32)
             # Transformers is shown no file, or it would decode this one itself.
             source, kwargs = None, kwargs | {"state_dict": {}, "revision": None, "adapter_kwargs": None}
-        elif not request.stored and not os.path.isdir(source):
-            # Refuse a width that cannot be packed before downloading anything.
+        elif not any(Path(source).glob("*.safetensors")):
             with torch.device("meta"):
-                choose_formats(cls(copy.deepcopy(config)), config.shard_options, {})
+                check_config(cls(copy.deepcopy(config)), request.stored)
         # Hub kernels are downloaded code, and would replace the forwards that ours stand in.
         kwargs = {"use_kernels": False} | kwargs | {"use_safetensors": True}
         return super().from_pretrained(source, *args, config=config, quantization_config=request, **kwargs)

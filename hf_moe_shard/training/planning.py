@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from ..experts import Experts
 from ..formats import NF4, PackedFormat, Shape
-from ..models.checkpoints import check_method
+from ..models.checkpoints import expected_formats
+from ..models.checks import check_config
 from ..models.config import locate_gguf
 from ..models.loss import CHUNK_LOGITS
-from ..models.structure import attention_linears, body_linears, experts_of, layers_of, stored_matrices
+from ..models.structure import (
+    attention_linears,
+    body_linears,
+    experts_of,
+    experts_per_token,
+    layers_of,
+)
 
 RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
@@ -51,51 +57,43 @@ class Estimate(NamedTuple):
         return sum(self.memory.values())
 
 
-def _bytes_per_value(format: PackedFormat) -> float:
-    return format.expert_bytes(Shape(1, 4096, 4096)) / 4096**2
-
-
 class Planner:
     def __init__(self, config: Any, dtype: torch.dtype | None = None) -> None:
         with torch.device("meta"):
             self.model = model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-        self.text = config.get_text_config()
-        self.item = (dtype or config.dtype or (torch.bfloat16 if config.gguf_file else torch.float32)).itemsize
+        check_config(model, config.stored_quantization)
+        self.text, self.chosen = config.get_text_config(), experts_per_token(config)
+        unstated = torch.bfloat16 if config.gguf_file else torch.float32
+        self.item = (dtype or config.dtype or self.text.dtype or unstated).itemsize
         self.experts, self.layers = list(experts_of(model).values()), len(layers_of(model))
-        if not self.experts:
-            raise ValueError("This config describes a dense model, with no layer of routed experts")
-        self.shapes = [
-            module.layouts[name][1] for _, module, name in stored_matrices(model) if isinstance(module, Experts)
-        ]
+        self.shapes = [shape for module in self.experts for _, shape in module.layouts.values()]
         self.attention = [model.get_submodule(name).weight.shape for name in attention_linears(model)]
-        experts = sum(map(math.prod, self.shapes))
-        dense = sum(model.get_submodule(name).weight.numel() for name in body_linears(model))
-        self.values = {"experts": experts, "dense": dense, "rest": model.num_parameters() - experts - dense}
-        self.stored = dict.fromkeys(self.values, float(self.item)) | self._packed_rates(config)
-
-    def _packed_rates(self, config: Any) -> dict[str, float]:
+        dense = [Shape(1, *model.get_submodule(name).weight.shape) for name in body_linears(model)]
+        self.matrices = {"experts": self.shapes, "dense": dense}
+        self.values = {part: sum(map(math.prod, shapes)) for part, shapes in self.matrices.items()}
+        self.values["rest"] = model.num_parameters() - sum(self.values.values())
+        self.stored: dict[str, float] = {part: count * self.item for part, count in self.values.items()}
+        """Each part's bytes, as the checkpoint has it."""
+        formats = expected_formats(config.stored_quantization)
+        self.is_packed = "experts" in formats or bool(config.gguf_file)
+        self.stored |= {part: min(self.stored[part], self._packed_size(part, f)) for part, f in formats.items()}
         if config.gguf_file:
             paths = locate_gguf(config.name_or_path, config.gguf_file, {"revision": config.base_revision})
-            return dict.fromkeys(self.values, sum(map(os.path.getsize, paths)) / sum(self.values.values()))
-        stored = getattr(config, "quantization_config", None) or {}
-        if "weights" in stored:
-            names = [name for group in stored["weights"] for name in group["names"]]
-            return {"dense" if name.endswith(".weight") else "experts": _bytes_per_value(NF4()) for name in names}
-        format = check_method(stored)
-        parts = ["experts"] if stored.get("quant_method") == "mxfp4" else ["experts", "dense"]
-        return dict.fromkeys(parts, _bytes_per_value(format)) if format else {}
+            rate = sum(map(os.path.getsize, paths)) / sum(self.values.values())
+            self.stored = {part: count * rate for part, count in self.values.items()}
 
-    @property
-    def is_packed(self) -> bool:
-        return self.stored["experts"] < self.item
+    def _packed_size(self, part: str, format: PackedFormat) -> float:
+        """Infinite if the format cannot hold the part's widths, so that it is never recommended."""
+        try:
+            return sum(shape.experts * format.expert_bytes(shape) for shape in self.matrices[part])
+        except ValueError:
+            return math.inf
 
     def estimate(self, s: Setting) -> Estimate:
-        nf4 = _bytes_per_value(NF4(s.nf4_block_size or NF4.block_size, bool(s.nf4_double_quant)))
-        choices = {"experts": s.expert_format, "dense": s.dense_format, "rest": "auto"}
-        size = {
-            part: n * {"nf4": nf4, "float": self.item, "auto": self.stored[part]}[choices[part]]
-            for part, n in self.values.items()
-        }
+        size, nf4 = dict(self.stored), NF4(s.nf4_block_size or NF4.block_size, bool(s.nf4_double_quant))
+        for part, choice in (("experts", s.expert_format), ("dense", s.dense_format)):
+            if choice != "auto":
+                size[part] = self._packed_size(part, nf4) if choice == "nf4" else self.values[part] * self.item
         shards, replicas = s.ranks if s.sharded else 1, s.ranks // s.expert_parallel_size
         own_experts, others = size["experts"] / s.expert_parallel_size, size["dense"] + size["rest"]
         trained_experts = s.expert_rank * sum(e * (n + k) for e, n, k in self.shapes)
@@ -118,31 +116,22 @@ class Planner:
         passes = 3 if s.checkpointing else 2
         elsewhere, among_replicas = 1 - 1 / s.ranks, 1 - 1 / replicas
         reduced = 4 * (trained_others * elsewhere + trained_experts / s.expert_parallel_size * among_replicas)
+        exchanged = s.tokens * len(self.experts) * self._ranks_per_token(s) * self.shapes[0].inputs * self.item
         traffic = {
-            "token exchange": 2
-            * passes
-            * s.tokens
-            * len(self.experts)
-            * self._trips(s)
-            * self.shapes[0].inputs
-            * self.item,
+            "token exchange": 2 * passes * exchanged,
             "weight gathers": 2 * (others * elsewhere + own_experts * among_replicas) if s.sharded else 0,
             "gradients": reduced if s.sharded else 2 * reduced,
         }
         return Estimate(memory, traffic)
 
-    def _chosen(self) -> int:
-        names = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
-        return next((value for name in names if isinstance(value := getattr(self.text, name, None), int)), 2)
-
-    def _trips(self, s: Setting) -> float:
-        """How many other ranks a token visits, if experts are chosen evenly."""
-        count, chosen = self.shapes[0].experts, self._chosen()
+    def _ranks_per_token(self, s: Setting) -> float:
+        """How many other ranks a token is dispatched to, if experts are chosen evenly."""
+        count, chosen = self.shapes[0].experts, self.chosen
         missed = math.comb(count - count // s.expert_parallel_size, chosen) / math.comb(count, chosen)
         return (s.expert_parallel_size - 1) * (1 - missed)
 
     def _activations(self, s: Setting) -> float:
-        (first, down), chosen, hidden = self.shapes[:2], self._chosen(), self.text.hidden_size
+        (first, down), chosen, hidden = self.shapes[:2], self.chosen, self.text.hidden_size
         attention = sum(outputs for outputs, _ in self.attention) / self.layers - hidden
         queries = self.attention[0][0] if self.attention else 0
         normed = attention if any("q_norm" in name for name, _ in self.model.named_modules()) else 0
@@ -150,7 +139,7 @@ class Planner:
         # Kept for backward: each norm's input and output, attention's inputs and output, and the experts'.
         kept = self.item * (4 * hidden + attention + normed + queries + shared + chosen * (first.outputs + down.inputs))
         kept += 4 * (4 * s.rank + 2 * chosen * s.expert_rank + 8 * chosen + 2 * first.experts)
-        kept += self.item * hidden * self._trips(s)
+        kept += self.item * hidden * self._ranks_per_token(s)
         passing = self.item * chosen * (2 * hidden + first.outputs)
         held = self.item * hidden * self.layers + kept if s.checkpointing else kept * self.layers
         logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item

@@ -1,13 +1,16 @@
+import json
 import shlex
 
 import pytest
-from transformers import Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from hf_moe_shard import MoeShardConfig
 from hf_moe_shard.cli import main
 from hf_moe_shard.cli.arguments import parse
 from hf_moe_shard.training.planning import Planner, Setting
 from tests.families import adapt, load
+from tests.packers import quantize_checkpoint
+from tests.small_configs import published_config
 
 
 @pytest.fixture
@@ -60,3 +63,56 @@ def test_what_cannot_fit_is_stopped_before_loading(qwen3_30b, tmp_path):
     (tmp_path / "data.csv").write_text("text\nhello")
     with pytest.raises(SystemExit, match="would not fit"):
         main(["train", "--model", qwen3_30b, "--data", str(tmp_path / "data.csv"), "--output", str(tmp_path / "out")])
+
+
+def config_alone(folder, repo, **changes):
+    (folder / "config.json").write_text(json.dumps(published_config(repo) | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("repo", "experts", "dense"),
+    [
+        ("openai/gpt-oss-20b", 4.25, 16),
+        ("Qwen/Qwen3-VL-30B-A3B-Instruct", 16, 16),
+        ("moonshotai/Kimi-K2.5", 4.75, 16),
+        ("nvidia/Gemma-4-26B-A4B-NVFP4", 4.5, 16),
+        ("Qwen/Qwen3-30B-A3B-FP8", 8.25, 8.25),
+    ],
+)
+def test_bits_per_weight_of_published_configs(tmp_path, repo, experts, dense):
+    """They name their format or dtype in `text_config`, name no dtype, or leave attention as floats."""
+    planner = Planner(MoeShardConfig.from_pretrained(config_alone(tmp_path, repo)))
+    bits = [8 * planner.stored[part] / planner.values[part] for part in ("experts", "dense", "rest")]
+    assert bits == pytest.approx([experts, dense, 16], abs=0.05)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq-8bit", "modelopt-nvfp4", "compressed-mxfp4"])
+def test_a_quantized_checkpoint_is_sized_as_it_loads(checkpoint, tmp_path, method):
+    path, _ = quantize_checkpoint(checkpoint(num_hidden_layers=1), tmp_path, method)
+    planned = Planner(MoeShardConfig.from_pretrained(path)).estimate(Setting()).memory["weights"]
+    assert planned == sum(p.nbytes for p in load(path).parameters())
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantized with 'hqq'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "bits=3"),
+        ({"quantization_config": {"quant_method": "awq", "group_size": 16}}, {}, "group size 16"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {"expert_format": "nf4"}, "quantizing twice"),
+        ({"moe_intermediate_size": 100}, {"expert_format": "nf4"}, "cannot be held as nf4"),
+        ({"num_experts_per_tok": 129}, {}, "129 experts"),
+    ],
+)
+def test_plan_and_the_loader_refuse_alike_with_no_weights(tmp_path, changes, options, message):
+    path = config_alone(tmp_path, "Qwen/Qwen3-30B-A3B", num_hidden_layers=1, **changes)
+    with pytest.raises(ValueError, match=message):
+        AutoModelForCausalLM.from_pretrained(path, config=MoeShardConfig.from_pretrained(path, **options))
+    with pytest.raises(SystemExit, match=message):
+        main(["plan", path, "--gpu-memory=80", *(f"--{name}={value}" for name, value in options.items())])
+
+
+def test_nf4_is_not_suggested_for_a_width_that_it_cannot_hold(tmp_path):
+    with pytest.raises(SystemExit, match="No setting fits"):
+        main(["plan", config_alone(tmp_path, "Qwen/Qwen3-30B-A3B", moe_intermediate_size=700), "--gpu-memory", "32"])

@@ -159,6 +159,8 @@ def test_truncated_pickled_and_newer_files_are_refused(checkpoint, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="format version 2"):
         load(tmp_path)
+    config["quantization_config"]["version"] = 1
+    (tmp_path / "config.json").write_text(json.dumps(config))
     weights.write_bytes(weights.read_bytes()[:-10])
     with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
         load(tmp_path)

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,19 +11,30 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from hf_moe_shard.models.structure import stored_matrices
 from tests.families import adapt, load, load_stock, logits_of
 from tests.models.test_against_stock import assert_same_step
-from tests.packers import PACKERS, quantize_checkpoint, write_pair
+from tests.packers import (
+    OTHER_SPELLINGS,
+    PACKERS,
+    auto_round,
+    compressed,
+    quantize_checkpoint,
+    quantize_layers,
+    write_pair,
+)
 from tests.ranks import on_ranks
 from tests.runs import Run, assert_same_run, train
 
 
-def assert_trains_as_decoded(ours, decoded, folder):
-    stock = load_stock(decoded)
+def assert_holds_packed(ours, stock, rtol=2e-7):
     for name, module, attribute in stored_matrices(ours):
         values = module.stored(attribute).decode()
         values = values.mT if getattr(module, "is_transposed", False) else values
-        torch.testing.assert_close(values.squeeze(), stock.get_parameter(name).squeeze(), rtol=2e-7, atol=0, msg=name)
-    assert all(p.dtype == torch.uint8 for name, p in ours.named_parameters() if name.endswith(("up_proj", "down_proj")))
+        torch.testing.assert_close(values.squeeze(), stock.get_parameter(name).squeeze(), rtol=rtol, atol=0, msg=name)
+    assert {p.dtype for name, p in ours.named_parameters() if re.search(r"\.experts\.\w+_proj$", name)} == {torch.uint8}
 
+
+def assert_trains_as_decoded(ours, decoded, folder):
+    stock = load_stock(decoded)
+    assert_holds_packed(ours, stock)
     ours.save_pretrained(folder / "again")
     assert torch.equal(logits_of(load(folder / "again")), logits_of(ours))
     ours = adapt(ours, target_modules="all-linear")
@@ -40,6 +52,38 @@ def test_values_logits_and_gradients(checkpoint, tmp_path, family, method):
     ours = load(packed)
     assert ours.model.layers[0].self_attn.q_proj.weight.dtype == torch.uint8
     assert_trains_as_decoded(ours, decoded, tmp_path)
+
+
+@pytest.mark.parametrize("method", OTHER_SPELLINGS)
+def test_values(checkpoint, tmp_path, method):
+    packed, decoded = quantize_checkpoint(checkpoint(num_hidden_layers=1), tmp_path, method)
+    # Multiplying by a reciprocal where the library divides: five roundings between the two sides.
+    assert_holds_packed(load(packed), load_stock(decoded), 3e-7 if method == "compressed-nvfp4" else 2e-7)
+
+
+def mixed_by_auto_round():
+    layers = {r"attn\.\w_proj": (8, 64), r"\.up_proj": (8, 32), r"\.(gate|down)_proj": (4, 32)}
+    extra = {name: {"bits": bits, "group_size": size} for name, (bits, size) in layers.items()}
+    packers = {name: auto_round("qlinear_torch_zp", *kind) for name, kind in layers.items()}
+    return packers, {"quant_method": "auto-round", "bits": 4, "group_size": 32, "extra_config": extra}
+
+
+def mixed_by_compressed_tensors():
+    layers = {
+        r"attn\.[qk]_proj": compressed("pack-quantized", num_bits=8, group_size=64),
+        r"attn\.[vo]_proj": OTHER_SPELLINGS["compressed-fp8-block"](),
+        r"0\.mlp\.experts": PACKERS["compressed-symmetric"](),
+        r"1\.mlp\.experts": OTHER_SPELLINGS["compressed-mxfp4"](),
+    }
+    groups = {name: own["config_groups"]["group_0"] | {"format": own["format"]} for name, (_, own) in layers.items()}
+    settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+    return {name: pack for name, (pack, _) in layers.items()}, settings
+
+
+@pytest.mark.parametrize("mixed", [mixed_by_auto_round, mixed_by_compressed_tensors])
+def test_formats_mixed_by_layer(checkpoint, tmp_path, mixed):
+    packed, decoded = quantize_layers(checkpoint(), tmp_path, *mixed())
+    assert_trains_as_decoded(load(packed), decoded, tmp_path)
 
 
 def mxfp4_checkpoint(source, folder):
@@ -68,6 +112,7 @@ def test_every_format_over_two_ranks(checkpoint, tmp_path):
     from tests.gguf_files import wide, write_gguf
 
     methods = ("awq", "gptq-v2-ordered", "compressed-zero-point", "bitsandbytes-nested", "block-fp8")
+    methods += ("modelopt-nvfp4",)
     paths = {method: quantize_checkpoint(checkpoint(), tmp_path / method, method)[0] for method in methods}
     paths["mxfp4"] = mxfp4_checkpoint(checkpoint("gpt_oss"), tmp_path / "mxfp4")[0]
     runs = [Run(path, tmp_path / f"{name}-one", args={"max_steps": 1}) for name, path in paths.items()]
@@ -88,15 +133,24 @@ Q = "model.layers.0.self_attn.q_proj"
     [
         ("awq", {"bits": 8}, None, "bits=8 is not supported"),
         ("awq", {"version": "gemv"}, None, "version='gemv'"),
-        ("awq", {"group_size": 64}, None, r"qzeros is torch\.int32 \(2, 8\), not"),
+        ("awq", {"group_size": 64}, None, "2 scales for 64 values, and the config names groups of 64"),
         ("awq", {"quant_method": "hqq"}, None, "quantized with 'hqq'"),
         ("awq", {}, lambda w: w.pop(f"{Q}.scales"), r"q_proj\.scales is missing"),
         ("awq", {}, lambda w: w.pop(f"{Q}.qweight"), r"missing: .*q_proj\.weight"),
-        ("awq", {}, lambda w: w.update({f"{Q}.g_idx": torch.zeros(64)}), r"surplus: .*g_idx"),
+        ("awq", {}, lambda w: w.update({f"{Q}.pre_quant_scale": torch.ones(64)}), r"surplus: .*pre_quant_scale"),
+        ("gptq-v1", {"dynamic": {"+:.*attn": {"bits": 3}}}, None, "bits=3 is not supported"),
+        ("auto-round", {"rotation_config": {"type": "hadamard"}}, None, "rotation_config=.* must be unset"),
+        ("auto-round", {"data_type": "mx_int"}, None, "data_type='mx_int'"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, None, "quant_algo='nvfp4_awq'"),
+        ("modelopt-nvfp4", {}, lambda w: w.pop(f"{Q}.weight_scale_2"), "weight_scale_2 is missing"),
+        ("modelopt-nvfp4", {}, lambda w: w[f"{Q}.weight_scale"].view(torch.uint8)[3, 1].fill_(127), "not a number"),
+        ("modelopt-fp8", {}, lambda w: w.update({f"{Q}.weight_scale": torch.ones(2)}), r"shape \(2,\)"),
+        ("compressed-zero-point", {}, lambda w: w.pop(f"{Q}.weight_zero_point"), "zero_point is missing"),
+        ("compressed-int8-zero-point", {}, lambda w: w.pop(f"{Q}.weight_zero_point"), "zero_point is missing"),
         ("gptq-v1", {"checkpoint_format": "marlin"}, None, "checkpoint_format='marlin'"),
         ("gptq-v2-ordered", {"desc_act": False}, None, "g_idx reorders"),
         ("gptq-v2-ordered", {}, lambda w: w[f"{Q}.g_idx"].fill_(9), "groups that it does not have"),
-        ("compressed-symmetric", {"format": "nvfp4-pack-quantized"}, None, "nvfp4"),
+        ("compressed-symmetric", {"format": "marlin-24"}, None, "marlin-24"),
         ("bitsandbytes", {"bnb_4bit_quant_type": "fp4"}, None, "'fp4' is not supported"),
         ("block-fp8", {}, lambda w: w.pop(f"{Q}.weight_scale_inv"), "float8_e4m3fn, and the config does not say"),
     ],

@@ -1,64 +1,54 @@
-"""Checkpoint readers. Each turns files into entries under the names that a float checkpoint would use."""
+"""Checkpoint readers. They turn files into entries under the names that the model gives its tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Sequence
+from typing import Any
 
-from ...formats import GGUF, PackedFormat
-from ...upstream import Private
-from . import bitsandbytes, fp8, gguf, int4, mxfp4, packed
+from ...experts import Experts
+from ...upstream.transformers import SAVED_CONVERSIONS
+from . import gguf, packed
+from .conversions import transposed
 from .entries import CheckpointError, Entry, read_safetensors
+from .methods import check_method, expected_formats, method_of
 from .names import rename
+from .quantized import read_matrices
 
-SAVED_CONVERSIONS = Private("transformers.core_model_loading", "_weight_conversions")
-
-
-class _Reader(NamedTuple):
-    read: Callable[[dict[str, Entry], dict[str, Any]], dict[str, Entry]]
-    check: Callable[[dict[str, Any]], PackedFormat | None] = lambda settings: None
-    """Refuses from the config alone, before any download, or gives the format that the config names."""
-
-
-_READERS = {
-    packed.METHOD: _Reader(packed.interpret),
-    "awq": _Reader(int4.read_awq, int4.check_awq),
-    "gptq": _Reader(int4.read_gptq, int4.check_gptq),
-    "compressed-tensors": _Reader(int4.read_compressed, int4.check_compressed),
-    "bitsandbytes": _Reader(bitsandbytes.read, bitsandbytes.check),
-    "fp8": _Reader(fp8.read, fp8.check),
-    "mxfp4": _Reader(mxfp4.read, lambda settings: GGUF("MXFP4")),
-}
-
-
-def _reader(quantization: dict[str, Any]) -> _Reader:
-    method = quantization.get("quant_method")
-    name = str(getattr(method, "value", method)).lower()
-    if name not in _READERS:
-        raise CheckpointError(
-            f"load: the checkpoint is quantized with {method!r}; hf_moe_shard reads float checkpoints, GGUF files and "
-            f"{', '.join(_READERS)}"
-        )
-    return _READERS[name]
-
-
-def check_method(quantization: dict[str, Any]) -> PackedFormat | None:
-    return _reader(quantization).check(quantization) if quantization else None
+_FOR_ACTIVATIONS = re.compile(
+    r"[._]((input|output|activation|input_global|[qkv]|kv|prob)_(scale|zero_point)|[kv]_bias|qscale_act)$"
+)
+"""Activations and the attention cache are never quantized here, so what calibrates them goes unused."""
 
 
 def open_checkpoint(model: Any, paths: Sequence[str], quantization: dict[str, Any]) -> dict[str, Entry]:
-    """The files' tensors under the model's own names. Only headers are read."""
-    if quantization.get("quant_method") == gguf.METHOD:
+    """The files' tensors under the model's own names. No weight is read yet."""
+    method = method_of(quantization)
+    foreign = quantization and method not in (gguf.METHOD, packed.METHOD)
+    if method == gguf.METHOD:
         entries = gguf.read_entries(gguf.read_header(list(paths)), model.config)
     else:
         entries = read_safetensors(paths)
-        entries = _reader(quantization).read(entries, quantization) if quantization else entries
-    renamed, rules = rename(model, entries)
+        if quantization:
+            entries = (read_matrices if foreign else packed.interpret)(entries, quantization)
+    entries, rules = rename(model, entries)
     SAVED_CONVERSIONS.set(model, rules)  # Saving undoes them.
-    if quantization.get("quant_method") == "gptq":
-        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
-        for name in renamed.keys() - model.state_dict().keys():
-            if name.endswith(".bias") and not renamed[name].whole().any():
-                del renamed[name]
-    return renamed
+    if foreign:
+        _turn_stacks(model, entries)
+        for name in entries.keys() - model.state_dict().keys():
+            # AutoGPTQ gave every layer a bias, of zeros where the model has none.
+            padding = method in ("gptq", "auto-round") and name.endswith(".bias") and not entries[name].whole().any()
+            if padding or _FOR_ACTIVATIONS.search(name):
+                del entries[name]
+    return entries
 
 
-__all__ = ["CheckpointError", "Entry", "check_method", "gguf", "open_checkpoint"]
+def _turn_stacks(model: Any, entries: dict[str, Entry]) -> None:
+    """Packed stacks are held as `[E, N, K]`, even in families such as gpt-oss that may store them as `[E, K, N]`.
+
+    One of a layer's two may be square, so either one's shape decides for both.
+    """
+    for prefix, module in model.named_modules():
+        if isinstance(module, Experts) and module.is_transposed:
+            shapes = {f"{prefix}.{name}": shape for name, (_, shape) in module.layouts.items()}
+            turnable = [name for name in shapes if name in entries and entries[name].transposed]
+            if any(entries[name].shape != shapes[name] for name in turnable):
+                entries |= {name: transposed(entries[name]) for name in turnable}

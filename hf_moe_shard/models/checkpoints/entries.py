@@ -42,6 +42,8 @@ class Entry(NamedTuple):
     dtype: torch.dtype = torch.float32
     mapped: Callable[[], Tensor] | None = None
     """Gives the whole tensor as a view of a mapped file, for a model that will keep it just as it is."""
+    transposed: Callable[[], "Entry"] | None = None
+    """Gives the transpose, for a packed matrix that can stay packed as that."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
@@ -51,10 +53,16 @@ class Entry(NamedTuple):
     def matrix_shape(self) -> Shape:
         return Shape(*(1, *self.shape)[-3:])
 
+    def values(self, part: slice) -> Tensor:
+        """What `read` gives, decoded if need be."""
+        data = self.read(part)
+        if self.format is None:
+            return data
+        shape = (len(data), *self.shape[1:]) if len(self.shape) == 3 else self.shape
+        return self.format.decode(data, Shape(*(1, *shape)[-3:])).view(shape)
+
     def whole(self) -> Tensor:
-        """Its values, decoded if need be."""
-        data = self.read(slice(None))
-        return data if self.format is None else self.format.decode(data, self.matrix_shape).view(self.shape)
+        return self.values(slice(None))
 
 
 class OpenFile:
@@ -140,20 +148,3 @@ def _read(file: OpenFile, start: int, shape: tuple[int, ...], dtype: torch.dtype
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     data = file.read(start + first * row_bytes, (last - first) * row_bytes)
     return data.view(dtype).view((last - first, *shape[1:]) if shape else ())
-
-
-def stack_experts(name: str, experts: Sequence[Sequence[Entry]]) -> Entry:
-    """One `[E, N, K]` entry from each expert's matrices (or biases), which follow one another along N."""
-    first = experts[0]
-    for index, parts in enumerate(experts):
-        alike = {(p.shape, p.format, p.dtype) for p in parts} == {(first[0].shape, first[0].format, first[0].dtype)}
-        if not alike or len(first[0].shape) not in (1, 2):
-            found = [(p.shape, p.format or p.dtype) for p in parts]
-            raise CheckpointError(f"load: in {name}, expert {index} has the shapes and types {found}, unlike the rest")
-    format = first[0].format
-    join = partial(format.join, shape=first[0].matrix_shape) if format else torch.cat
-
-    def read(part: slice) -> Tensor:
-        return torch.stack([join([entry.read(slice(None)) for entry in parts]) for parts in experts[part]])
-
-    return Entry((len(experts), sum(p.shape[0] for p in first), *first[0].shape[1:]), read, format, first[0].dtype)

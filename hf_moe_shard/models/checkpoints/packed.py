@@ -31,12 +31,15 @@ def describe(model: nn.Module, base_id: str, revision: str | None, subfolder: st
     return {"quant_method": METHOD, "version": VERSION, **base, "weights": weights} if weights else None
 
 
-def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str, Entry]:
+def check_version(described: dict[str, Any]) -> None:
     if described.get("version") != VERSION:
         raise CheckpointError(
             f"load: this packed model has format version {described.get('version')}, and this release of hf_moe_shard "
             f"reads version {VERSION}: upgrade it"
         )
+
+
+def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str, Entry]:
     entries = dict(entries)
     for group in described["weights"]:
         format: Any = format_from_dict(group["format"])

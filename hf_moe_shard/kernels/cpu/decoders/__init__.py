@@ -6,16 +6,18 @@ from functools import cache
 
 import torch
 
-from ....formats import FP8, GGUF, NF4, Float, Format, Int4, Joined, PackedFormat, Shape, Weight
+from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Shape, Weight
 from ....formats.joined import half
-from . import floats, fp8, gguf, halves, int4, nf4
+from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
 from .interface import NOTHING, Decoder, Stored, decode_tile, dot_rows
 
 _DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
     Float: floats.decoder,
     NF4: nf4.decoder,
     Int4: int4.decoder,
+    Int8: int4.decoder,
     FP8: fp8.decoder,
+    NVFP4: nvfp4.decoder,
     GGUF: gguf.decoder,
 }
 

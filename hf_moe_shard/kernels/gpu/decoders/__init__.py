@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats import FP8, GGUF, NF4, Float, Format, Int4, Joined, PackedFormat, Weight, float_weight
+from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Weight, float_weight
 from ....formats.gguf import FLOAT_TYPES
-from . import floats, fp8, gguf, halves, int4, nf4
+from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
 from .interface import Decoder
 
 DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
     Float: floats.decoder,
     NF4: nf4.decoder,
     Int4: int4.decoder,
+    Int8: int4.decoder,
     FP8: fp8.decoder,
+    NVFP4: nvfp4.decoder,
     GGUF: gguf.decoder,
     Joined: halves.decoder,
 }

@@ -1,4 +1,4 @@
-"""4-bit integers in groups, with or without activation order."""
+"""4-bit or 8-bit integers in groups, with or without activation order."""
 
 import torch
 import triton
@@ -7,14 +7,13 @@ from triton.language import constexpr, tensor
 
 from ....formats import Int4, Shape
 from .interface import Decoder
-from .runs import RUN, centred, locate, read, read_nibbles, spread
+from .runs import RUN, centred, locate, read, read_nibbles, read_words, spread
 
 
 def decoder(format: Int4, shape: Shape, device: torch.device) -> Decoder:
-    scales = shape.inputs // 2
-    zeros = scales + format.groups(shape.inputs) * format.scale_type.itemsize
-    layout = format.row_bytes(shape.inputs), scales, zeros, format.ordered_rows
-    return Decoder(tile, layout, (format.group_size, getattr(tl, format.scale_dtype), bool(format.ordered_rows)))
+    layout = format.row_bytes(shape.inputs), *format.sections(shape.inputs)[:2], format.ordered_rows
+    settings = format.group_size, getattr(tl, format.scale_dtype), bool(format.ordered_rows), format.bits
+    return Decoder(tile, layout, settings)
 
 
 @triton.jit
@@ -34,5 +33,8 @@ def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: cons
     else:
         groups = runs // (SETTINGS[0] // RUN)
     scales = read(at + scales_at + groups * (SCALE.primitive_bitwidth // 8), inside, SCALE)
-    codes = spread(read_nibbles(at + (runs >> 1) * RUN, runs, inside, 4))
+    if SETTINGS[3] == 8:
+        codes = spread(read_words(at + runs * RUN, inside, 4))
+    else:
+        codes = spread(read_nibbles(at + (runs >> 1) * RUN, runs, inside, 4))
     return tl.reshape(centred(codes, read(at + zeros_at + groups, inside, tl.uint8)) * scales, (ROWS, COLUMNS))
