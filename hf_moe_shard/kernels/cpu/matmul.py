@@ -150,6 +150,10 @@ def _add_product(p: Product, task: Task, sums: int, stride: int, work: int) -> N
             for row in range(HEIGHT if narrow else 0):
                 run = start // block * p.stored_rows + source_row(p.x, first + min(top + row, count - 1))
                 v.set_int64(starts + 8 * row, panels.run_at(p.runs, block, run))
+                # A long batch's runs lie beyond the second-level cache, so fetch those of the next tiles now.
+                run = start // block * p.stored_rows + source_row(p.x, first + min(top + HEIGHT + row, count - 1))
+                for at in range(-64, 2 * depth, 64):
+                    v.prefetch(panels.run_at(p.runs, block, run) + at)
             rows_read = False
             for left in range(0, width, WIDTH):
                 index, columns, target = left // WIDTH, min(WIDTH, width - left), sums + top * stride + 4 * left
