@@ -134,7 +134,9 @@ class Experts(Stored):
         if not (self.has_bias or self.has_post_expert_norm) and (self.is_swiglu or down.inputs <= down.outputs):
             # Weighting before a linear map is the same, and spares keeping its wide output for the router's gradient.
             return project("down_proj", self._activate(hidden, row_weights), combine=True)
-        return self._weigh_and_combine(project("down_proj", self._activate(hidden)), choices, row_weights, routing)
+        out = project("down_proj", self._activate(hidden))
+        # In the router's own dtype, which loses nothing and spares an fp32 copy of every row.
+        return self._weigh_and_combine(out, choices, row_weights.to(weights.dtype), routing)
 
     def _activate(self, hidden: Tensor, row_weights: Tensor | None = None) -> Tensor:
         if self.is_swiglu:

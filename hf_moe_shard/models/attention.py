@@ -35,8 +35,8 @@ class _AttentionConfig(Overlay):
         value = super().__getattr__(name)
         if name != ATTENTION_NAME.expected:
             return value
-        is_switch = value == "eager" and self.target.model_type == "switch_transformers"
-        return _EAGER if is_switch else _SDPA if value == "sdpa" else value
+        only_eager = value == "eager" and self.target.model_type in ("switch_transformers", "gpt_oss")
+        return _EAGER if only_eager else _SDPA if value == "sdpa" else value
 
 
 def adopt_attention(model: nn.Module) -> None:
@@ -84,13 +84,13 @@ def attend(
 def attend_eagerly(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, Any]:
-    """For Switch, whose masks are all that makes it causal."""
+    """For Switch and gpt-oss, which have no SDPA, and whose masks are all that makes them causal."""
     if _suits_kernel(module, query, key, value, kwargs) and not kwargs.get(
         "output_attentions", module.config.output_attentions
     ):
         visible = _visible_keys(attention_mask, query.shape[2], key.shape[2], causal=False)
-        # Stock gives a query that sees nothing the mean value, and padding takes up an expert's capacity.
-        if visible is not None and (visible[..., 0] < visible[..., 1]).all():
+        # Without sinks, stock gives a query that sees nothing the mean value, and padding takes up capacity.
+        if visible is not None and ("s_aux" in kwargs or (visible[..., 0] < visible[..., 1]).all()):
             return _on_kernel(query, key, value, visible, kwargs), None
     stock = sys.modules[type(module).__module__].eager_attention_forward
     return _widened(stock, module, query, key, value, attention_mask, **kwargs)
@@ -98,21 +98,24 @@ def attend_eagerly(
 
 def _suits_kernel(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
     bias = options.get("position_bias")
-    fixed_bias = bias is None or (
-        bias.shape == (1, *query.shape[1:3], key.shape[2]) and not (bias.requires_grad and torch.is_grad_enabled())
-    )
-    if bias is not None and options.get("dropout") and getattr(module, "gradient_checkpointing", True):
-        # Whether the bias needs a gradient can differ between a checkpoint's two runs, which must drop alike.
+    added = [x for x in (bias, options.get("s_aux")) if x is not None]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in added):
         return False
+    if added and options.get("dropout") and getattr(module, "gradient_checkpointing", True):
+        # Whether a bias or sink needs a gradient can differ between a checkpoint's two runs, which must drop alike.
+        return False
+    shared_bias = bias is None or bias.shape == (1, *query.shape[1:3], key.shape[2])
     plain = options.get("softcap") is None and (options.get("scaling") or 1) > 0 and (options.get("dropout") or 0) < 1
     fitting = value.shape[-1] == query.shape[-1] and query.shape[2] > _FEW_QUERIES
-    return fixed_bias and plain and fitting and backend_for(query.device).name == "numba"
+    return shared_bias and plain and fitting and backend_for(query.device).name == "numba"
 
 
 def _on_kernel(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: dict[str, Any]) -> Tensor:
     heads = (x.transpose(1, 2).to(compute_dtype(value)).contiguous() for x in (query, key, value))
     rate = options.get("dropout") or 0
-    scoring = options.get("scaling") or query.shape[-1] ** -0.5, rate, draw_seed() if rate else 0
+    # A copy, since ZeRO-3 frees the parameter before backward.
+    sinks = None if options.get("s_aux") is None else options["s_aux"].detach().clone()
+    scoring = sinks, options.get("scaling") or query.shape[-1] ** -0.5, rate, draw_seed() if rate else 0
     return _Attention.apply(
         scoring, visible.expand(len(query), query.shape[2], -1).contiguous(), options.get("position_bias"), *heads
     )

@@ -10,8 +10,14 @@ from transformers.generation.continuous_batching import PagedAttentionCache
 
 from ..upstream.transformers import ATTENTION_NAME
 from .attention import reads_documents
+from .recurrent import Recurrent, restarts
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_HYBRIDS = {"qwen3_5_moe_text", "qwen3_next", "lara_mini", "lfm2_moe"}
+"""Families whose other layers are all `Recurrent`, and are handed the call's keyword arguments."""
+_MROPE = {"qwen3_5_moe_text", "qwen3_vl_moe_text", "glm4v_moe_text", "ernie4_5_vl_moe_text", "qwen3_omni_moe_text"}
+"""Families with M-RoPE whose position ids are the text's, then time, height and width."""
+_MEDIA = ("pixel_values", "input_features", "mm_encoder_outputs")
 
 
 class DocumentsMask(Tensor):
@@ -39,23 +45,34 @@ class DocumentsMask(Tensor):
 def starts_of(inputs: dict[str, Any]) -> Tensor | None:
     """`[batch, length]`, True where a visible token's position does not follow that of the visible token before it."""
     positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
-    if positions is None or positions.dim() != 2:
+    if positions is None or positions.dim() not in (2, 3):
         return None
-    if mask is not None and getattr(mask, "shape", ())[1:] != positions.shape[1:]:
+    if mask is not None and getattr(mask, "shape", ())[1:] != positions.shape[-1:]:
         return None
-    starts = F.pad(positions[:, 1:] <= positions[:, :-1], (1, 0))
-    return starts if mask is None else starts & (mask != 0) & (F.pad(mask[:, :-1], (1, 0)) != 0)
+    places = torch.arange(positions.shape[-1], device=positions.device)
+    if positions.dim() == 3:
+        # M-RoPE's positions go back within an image, but only a document's first token is at 0 on every axis.
+        positions = places * positions.any(0)
+    if mask is None:
+        return F.pad(positions[:, 1:] <= positions[:, :-1], (1, 0))
+    visible, positions = torch.broadcast_tensors(mask.to(positions.device) != 0, positions)
+    before = torch.where(visible, places, -1).cummax(1).values[:, :-1]
+    return F.pad(visible[:, 1:] & (before >= 0) & (positions[:, 1:] <= positions.gather(1, before.clamp(0))), (1, 0))
 
 
 def packing_obstacle(model: Any) -> str | None:
     """What would carry one document into the next, if anything."""
     config = model.config.get_text_config()
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if kinds and config.model_type not in _HYBRIDS:
         return f"its {min(kinds)} layers"
+    restarting = tuple(f"{name}." for name, x in model.named_modules() if isinstance(x, Recurrent) and restarts(x))
     for name, module in model.named_modules():
-        if (isinstance(module, nn.Conv1d) or "indexer" in name) and "audio" not in name:
+        mixes_tokens = isinstance(module, nn.Conv1d) and not name.startswith(restarting)
+        if (mixes_tokens or "indexer" in name) and "audio" not in name:
             return name
-    return "its position ids" if "mrope_section" in str(getattr(config, "rope_parameters", "")) else None
+    has_mrope = "mrope_section" in str(getattr(config, "rope_parameters", ""))
+    return "its position ids" if has_mrope and config.model_type not in _MROPE else None
 
 
 def attends_by_document(model: Any, longest: float) -> bool:
@@ -84,10 +101,15 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
         )
     if cache is not None:
         raise ValueError("layer: a packed batch cannot fill or continue a cache")
+    media = any(name.startswith(_MEDIA) and value is not None for name, value in kwargs.items())
+    if media or (positions.dim() == 3 and (positions != positions[0]).any()):
+        raise ValueError("layer: a packed batch can hold only text: pad a batch with images, video or audio instead")
+    positions = positions[0] if positions.dim() == 3 else positions
     if mask is not None:
         # Without the mask, each run of padding must be a document of its own.
         edges = (mask[:, 1:] != 0) & (mask[:, :-1] == 0)
-        if (edges & (positions[:, 1:] == positions[:, :-1] + 1)).any():
+        resumes = ~starts[:, 1:] & ((mask != 0).cumsum(1)[:, :-1] > 0)
+        if (edges & (resumes | (positions[:, 1:] == positions[:, :-1] + 1))).any():
             raise ValueError("layer: a packed batch may have padding only between documents")
         starts = starts | F.pad(edges, (1, 0))
     tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
@@ -99,7 +121,11 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
         torch.diff(row.nonzero()[:, 0], append=torch.tensor([len(row)], device="cpu")).tolist() for row in starts.cpu()
     ]
     ours = attends_by_document(backbone, max(map(max, lengths)))
+    if config.model_type in _HYBRIDS:
+        kwargs = kwargs | {"document_lengths": [length for row in lengths for length in row]}
     return (), kwargs | {
+        # Of M-RoPE's four rows, stock finds the documents in the first.
+        "position_ids": positions.expand(4, len(tokens), -1) if config.model_type in _MROPE else positions,
         "use_cache": False,
         "attention_mask": DocumentsMask.of(lengths, starts.device) if ours else None,
     }

@@ -16,12 +16,15 @@ from ..experts.rowwise import FrozenRMSNorm, drop
 from ..formats import float_weight
 from .attention import adopt_attention
 from .loss import Head
+from .recurrent import Recurrent
 from .structure import routers_of
+
+_NORMS = ("RMSNorm", "RMSNormGated", "SwitchTransformersLayerNorm")
 
 
 def adopt_layers(model: Any) -> None:
     head = model.get_output_embeddings()
-    plain_norms: dict[tuple, bool] = {}
+    norms: dict[tuple, Any] = {}
     for name, module in model.named_modules():
         if type(module) is nn.Linear:
             (Head if module is head else Linear).adopt(module).path = name
@@ -29,12 +32,15 @@ def adopt_layers(model: Any) -> None:
             adopt(module, Dropout)
         elif Experts.fits(module):
             Experts.adopt(module).path = name
-        elif type(module).__name__.endswith("Norm") and hasattr(module, "variance_epsilon"):
-            kind = type(module), repr(module), tuple((name, p.shape) for name, p in module.named_parameters())
-            if kind not in plain_norms:
-                plain_norms[kind] = _is_plain_norm(module)
-            if plain_norms[kind]:
-                adopt(module, RMSNorm)
+        elif Recurrent.fits(module):
+            adopt(module, Recurrent)
+        elif type(module).__name__.endswith(_NORMS) and type(module) is not nn.RMSNorm and _epsilon(module):
+            settings = [value for key, value in vars(module).items() if not key.startswith("_")]
+            kind = type(module), repr(settings), tuple((name, p.shape) for name, p in module.named_parameters())
+            if kind not in norms:
+                norms[kind] = _mixin_for_norm(module)
+            if norms[kind]:
+                adopt(module, norms[kind])
     adopt_attention(model)
     for router in routers_of(model).values():
         if not isinstance(router, Linear):
@@ -78,27 +84,52 @@ class Dropout(Mixin, nn.Module):
         return drop(input, self.p) if self.training else input
 
 
-class RMSNorm(Mixin, nn.Module):
+class _Norm(Mixin, nn.Module):
+    """An RMS norm, on our kernel while its weight is frozen."""
+
+    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        weight = getattr(self, "weight", None)
+        weight = hidden_states.new_ones(hidden_states.shape[-1]) if weight is None else weight
+        if weight.dtype != hidden_states.dtype or (weight.requires_grad and torch.is_grad_enabled()):
+            return super().forward(hidden_states, *([] if gate is None else [gate]))
+        # Reshaped out here, since some routers add their jitter in place.
+        out = FrozenRMSNorm.apply(hidden_states.flatten(0, -2), self.gain(weight), _epsilon(self)).view_as(
+            hidden_states
+        )
+        return out if gate is None else (out * F.silu(gate)).to(out.dtype)
+
+    @staticmethod
+    def gain(weight: Tensor) -> Tensor:
+        return weight
+
+
+class RMSNorm(_Norm):
     weight: nn.Parameter
     variance_epsilon: float
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        if self.weight.dtype != hidden_states.dtype or (self.weight.requires_grad and torch.is_grad_enabled()):
-            return super().forward(hidden_states)
-        # Reshaped out here, since some routers add their jitter in place.
-        return FrozenRMSNorm.apply(hidden_states.flatten(0, -2), self.weight, self.variance_epsilon).view(
-            hidden_states.shape
-        )
+
+class OffsetRMSNorm(_Norm):
+    """Its weight is centred on zero, as in Qwen3.5."""
+
+    @staticmethod
+    def gain(weight: Tensor) -> Tensor:
+        return weight.float() + 1
 
 
-def _is_plain_norm(module: Any) -> bool:
-    """Classes of this name also gate, group, or add one to the weight, so try it."""
+def _epsilon(norm: nn.Module) -> Any:
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+
+
+def _mixin_for_norm(module: Any) -> type[_Norm] | None:
+    """Classes of this name also group, centre, or gate in other ways, so try it."""
     shapes = {name: value.shape for name, value in module.state_dict().items()}
-    takes_x_alone = len(inspect.signature(module.forward).parameters) == 1
-    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not takes_x_alone:
-        return False
-    steps = torch.arange(shapes["weight"][0], dtype=torch.float32, device="cpu")
+    inputs, shape = list(inspect.signature(module.forward).parameters), shapes.get("weight", (64,))
+    if shapes.keys() - {"weight"} or len(shape) != 1 or inputs[1:] not in ([], ["gate"]):
+        return None
+    steps = torch.arange(shape[0], dtype=torch.float32, device="cpu")
     x = torch.stack([steps.sin() * steps, (steps.sin() + 1) * 1e-3])[None]
-    expected = F.rms_norm(x, steps.shape, steps.cos(), module.variance_epsilon)
-    found = torch.func.functional_call(module, {"weight": steps.cos()}, x)
-    return torch.allclose(found, expected, rtol=1e-4, atol=1e-6)
+    weight, gate = steps.cos() if shapes else torch.ones_like(steps), [x.cos() * 3] * len(inputs[1:])
+    found = torch.func.functional_call(module, dict.fromkeys(shapes, weight), (x, *gate))
+    unit = F.rms_norm(x, steps.shape, None, _epsilon(module)) * (F.silu(gate[0]) if gate else 1)
+    fits = (kind for kind in (RMSNorm, OffsetRMSNorm) if torch.allclose(found, unit * kind.gain(weight), 1e-4, 1e-6))
+    return next(fits, None)

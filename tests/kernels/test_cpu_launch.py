@@ -94,7 +94,7 @@ MISUSES = {
     "rows must be": lambda: BACKEND.combine(X, ints(0, -1)[None]),
     "labels": lambda: BACKEND.cross_entropy_(X.clone(), torch.zeros(3).long(), LogitTransform(), 0),
     "grad": lambda: BACKEND.rms_norm(X, X[0], 1e-5, X[:3]),
-    "visible": lambda: BACKEND.attention(HEADS, ints(0, 1, 0, 3).view(1, 2, 2), None, 1, 0, 0),
+    "visible": lambda: BACKEND.attention(HEADS, ints(0, 1, 0, 3).view(1, 2, 2), None, None, 1, 0, 0),
 }
 
 

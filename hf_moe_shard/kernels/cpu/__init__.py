@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import NF4, Float, PackedFormat, Weight, float_weight
 from ...formats.nf4 import LEVELS, midpoints
 from ..memory import empty_on_cpu
 from ..reference import Backend, LogitTransform, Matmul, Routing, check_shape, note_slow_path, spans
-from . import rowwise
+from . import delta_rule, rowwise
 from .attention import Heads, Scoring, Sizes, attention, scratch_floats
+from .convolution import convolve
 from .decoders import column_step, readable, stored
 from .dropout import dropout
 from .matmul import FEW_ROWS, NO_PRODUCT, TASK_ROWS, Product, depth_block, grouped_matmul
@@ -19,7 +21,7 @@ from .outer import grouped_outer
 from .packing import nearest_nibbles
 from .panels import MAX_COLUMNS, narrow_rows, run_at
 from .rows import ABSENT, Matrix, check_indices, matrix, pointer
-from .target import AVX2, KINDS
+from .target import AVX2, KINDS, LANES
 from .transposing import transpose as transpose_squares
 
 _WIDE = 64
@@ -174,7 +176,8 @@ class NumbaBackend(Backend):
     def attention(self, heads: Sequence[Tensor], visible: Tensor, bias: Tensor | None, *scoring: Any) -> Tensor:
         """Query, key and value are contiguous `[batch, length, heads, width]`, and `bias` is `[heads, queries, keys]`.
 
-        `scoring` is the scale, the dropout rate and its seed. Other backends leave attention to torch.
+        `scoring` is the heads' sinks or None, the scale, the dropout rate and its seed.
+        Other backends leave attention to torch.
         """
         out = torch.empty_like(heads[0])
         _attend(heads, out, None, visible, bias, *scoring)
@@ -185,6 +188,57 @@ class NumbaBackend(Backend):
         _attend(heads, _floats(grad), grads, *rest)
         return grads
 
+    def convolve(
+        self, x: Tensor, taps: Tensor, owners: Tensor, silu: bool, grad: Tensor | None = None, step: int = 1
+    ) -> Tensor:
+        """x is `[tokens, channels]`; see the kernel. Other backends leave this and the delta rule to the family."""
+        x, taps, grad = _floats(x), F.pad(_floats(taps).float(), (0, LANES)), None if grad is None else _floats(grad)
+        check_shape("taps", taps, len(taps), x.shape[1] + LANES)
+        check_shape("owners", owners, len(x))
+        out, grads = _empty(x, *x.shape), ABSENT if grad is None else matrix(grad)
+        convolve(matrix(x), matrix(taps), pointer(owners), grads, matrix(out), (*x.shape, len(taps) - 1, step), silu)
+        return out
+
+    def delta_rule(self, tokens: Sequence[Tensor], bounds: Tensor, state: Tensor | None, final: bool) -> tuple:
+        """The output and, if `final`, the last state. States are `[documents, value heads, key width, value width]`.
+
+        `tokens` are query, key and value, `[tokens, heads, width]`, then log decay and beta, `[tokens, value heads]`.
+        """
+        out, (_, heads, width) = empty_on_cpu(tokens[2].shape, tokens[2].dtype), tokens[2].shape
+        last = out.new_empty(len(bounds) - 1, heads, tokens[1].shape[2], width, dtype=torch.float32) if final else None
+        _run_delta_rule(tokens, out, None, (state, last), bounds)
+        return out, last
+
+    def delta_rule_backward(self, grad: Tensor, grad_state: Any, tokens: Sequence[Tensor], bounds: Tensor) -> list:
+        """For a rule that started from no state."""
+        grads = [empty_on_cpu(x.shape, x.dtype if x.dim() == 3 else torch.float32) for x in tokens]
+        states = grad_state, None if grad_state is None else grad_state.mT
+        _run_delta_rule(tokens, _floats(grad), grads, states, bounds)
+        return grads
+
+
+def _run_delta_rule(x: Sequence[Tensor], out: Tensor, grads: list | None, states: Sequence, bounds: Tensor) -> None:
+    (count, key_heads, key_width), (_, heads, width) = x[0].shape, out.shape
+    shapes = [x[0].shape, (count, heads, width), (count, heads), (count, heads)]
+    if heads % key_heads or len(out) != count or [part.shape for part in x[1:]] != shapes:
+        raise ValueError(f"The delta rule cannot take the shapes {[tuple(part.shape) for part in x]}")
+    check_indices("bounds", bounds, count + 1, rising=True)
+    if states[0] is not None:
+        check_shape("state", states[0], len(bounds) - 1, heads, key_width, width)
+    sizes = delta_rule.Sizes(len(bounds) - 1, int(bounds.diff().max()), key_heads, heads // key_heads, key_width, width)
+    # Query, key and value are usually slices of one projection, and are read where they lie. Beta is divided by.
+    inputs = [part if part.is_cpu and part[0].is_contiguous() else _floats(part) for part in x[:3]]
+    inputs += [_floats(x[3]).float(), _floats(x[4]).float().clamp(min=1e-20)]
+    states = [None if state is None else _floats(state) for state in states]
+
+    def described(parts: Sequence[Tensor]) -> delta_rule.Tokens:
+        return delta_rule.Tokens._make(matrix(part.flatten(1)) if part.dim() == 3 else pointer(part) for part in parts)
+
+    written = described(grads) if grads else delta_rule.Tokens(ABSENT, ABSENT, ABSENT, 0, 0)
+    ends = tuple(ABSENT if state is None else matrix(state) for state in states)
+    operands = described(inputs), matrix(out.flatten(1)), written, ends, pointer(bounds)
+    delta_rule.delta_rule(*operands, sizes, row_width=delta_rule.scratch_floats(sizes) // 4)
+
 
 def _attend(
     x: Sequence[Tensor],
@@ -192,6 +246,7 @@ def _attend(
     grads: Sequence[Tensor] | None,
     visible: Tensor,
     bias: Tensor | None,
+    sinks: Tensor | None,
     scale: float,
     rate: float,
     seed: int,
@@ -203,7 +258,8 @@ def _attend(
     check_indices("visible", visible, keys + 1)
     sizes = Sizes(batch, queries, keys, key_heads, heads // key_heads, width)
     bias = None if bias is None else _floats(bias).view(heads * queries, keys)
-    scoring = Scoring(float(scale), ABSENT if bias is None else matrix(bias), float(rate), seed)
+    sinks = None if sinks is None else _floats(sinks).float().view(heads)
+    scoring = Scoring(float(scale), ABSENT if bias is None else matrix(bias), pointer(sinks), float(rate), seed)
 
     def rows(tensor: Tensor) -> Matrix:
         return matrix(tensor.view(-1, tensor.shape[2] * width))

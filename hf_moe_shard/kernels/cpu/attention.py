@@ -11,7 +11,7 @@ import numpy as np
 from . import vectors as v
 from .dropout import drop_run, write_column_keys
 from .launch import Team, kernel, next_task
-from .rows import Matrix, add_scaled, dot, read_row, round_up, write_row
+from .rows import Matrix, add_scaled, dot, read_block, read_row, round_up, write_block
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, evenly_spaced
 
@@ -41,6 +41,8 @@ class Scoring(NamedTuple):
     scale: float
     bias: Matrix
     """`[heads · queries, keys]`, or absent."""
+    sinks: int
+    """The address of an fp32 logit for each head, which takes a share of the softmax and has no value; or 0."""
     dropout: float
     seed: int
 
@@ -68,8 +70,8 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
         if task >= n.batch * n.key_heads:
             break
         batch, key_column = task // n.key_heads, task % n.key_heads * n.width
-        _read_block(x.key, batch * n.keys, n.keys, key_column, n.width, keys, size // stride, stride)
-        _read_block(x.value, batch * n.keys, n.keys, key_column, n.width, values, size // stride, stride)
+        read_block(x.key, batch * n.keys, n.keys, key_column, n.width, keys, size // stride, stride)
+        read_block(x.value, batch * n.keys, n.keys, key_column, n.width, values, size // stride, stride)
         _to_panels(keys, n.keys, stride, key_panels)
         if backward:
             _to_panels(values, n.keys, stride, value_panels)
@@ -81,34 +83,36 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
             slopes = weights + QUERY_BLOCK * line
             for head in range(n.group):
                 column = key_column * n.group + head * n.width
-                _read_block(x.query, first, rows, column, n.width, queries, QUERY_BLOCK, stride)
+                read_block(x.query, first, rows, column, n.width, queries, QUERY_BLOCK, stride)
                 scores(queries, rows, stride, n.width, key_panels + skip, span, weights, line)
                 bias_row = column // n.width * n.queries + top
                 draws = column_keys + 4 * start, batch * n.key_heads * n.group * n.queries + bias_row
+                sink = v.float_at(s.sinks + 4 * (column // n.width)) / s.scale if s.sinks else -np.inf
                 for row in range(rows):
                     at = visible + 8 * (first + row)
                     if s.bias.address:
                         read_row(s.bias, bias_row + row, start, min(span, n.keys - start), slopes)
                         add_scaled(weights + row * line, slopes, 1 / s.scale, min(span, n.keys - start))
-                    softmax(weights + row * line, v.int32_at(at) - start, v.int32_at(at + 4) - start, span, s.scale)
+                    low, high = v.int32_at(at) - start, v.int32_at(at + 4) - start
+                    softmax(weights + row * line, low, high, span, s.scale, sink)
                 if not backward:
                     _drop(weights, rows, line, span, draws, s)
                     mix(weights, rows, line, span, values + skip, stride, sums)
-                    _write_block(out, first, rows, column, n.width, sums, stride)
+                    write_block(out, first, rows, column, n.width, sums, stride)
                     continue
-                _read_block(out, first, rows, column, n.width, incoming, QUERY_BLOCK, stride)
+                read_block(out, first, rows, column, n.width, incoming, QUERY_BLOCK, stride)
                 scores(incoming, rows, stride, n.width, value_panels + skip, span, slopes, line)
                 _drop(slopes, rows, line, span, draws, s)
                 for row in range(rows):
                     _through_softmax(slopes + row * line, weights + row * line, span, s.scale)
                 _drop(weights, rows, line, span, draws, s)
                 mix(slopes, rows, line, span, keys + skip, stride, sums)
-                _write_block(grads.query, first, rows, column, n.width, sums, stride)
+                write_block(grads.query, first, rows, column, n.width, sums, stride)
                 _add_per_key(slopes, rows, line, span, queries, stride, key_grads + skip)
                 _add_per_key(weights, rows, line, span, incoming, stride, value_grads + skip)
         if backward:
-            _write_block(grads.key, batch * n.keys, n.keys, key_column, n.width, key_grads, stride)
-            _write_block(grads.value, batch * n.keys, n.keys, key_column, n.width, value_grads, stride)
+            write_block(grads.key, batch * n.keys, n.keys, key_column, n.width, key_grads, stride)
+            write_block(grads.value, batch * n.keys, n.keys, key_column, n.width, value_grads, stride)
 
 
 @helper
@@ -116,21 +120,6 @@ def _drop(block: int, rows: int, line: int, span: int, draws: tuple[int, int], s
     column_keys, first_row = draws
     for row in range(rows if s.dropout else 0):
         drop_run(block + row * line, column_keys, span, first_row + row, s.dropout, s.seed)
-
-
-@helper
-def _read_block(
-    source: Matrix, first: int, rows: int, column: int, width: int, to: int, room: int, stride: int
-) -> None:
-    v.zero_bytes(to, room * stride)
-    for row in range(rows):
-        read_row(source, first + row, column, width, to + row * stride)
-
-
-@helper
-def _write_block(target: Matrix, first: int, rows: int, column: int, width: int, block: int, stride: int) -> None:
-    for row in range(rows):
-        write_row(target, first + row, column, width, block + row * stride)
 
 
 @helper
@@ -162,7 +151,7 @@ def scores(block: int, rows: int, stride: int, width: int, panels: int, span: in
 
 
 @helper
-def softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
+def softmax(row: int, low: int, high: int, span: int, scale: float, sink: float) -> None:
     if low >= high:
         v.zero_bytes(row, 4 * span)
         return
@@ -171,7 +160,7 @@ def softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
         v.set_float(at, -np.inf)
     for at in range(row + 4 * high, end, 4):
         v.set_float(at, -np.inf)
-    peaks, mass = v.splat(-np.inf), v.splat(0)
+    peaks, mass = v.splat(sink), v.splat(0)
     for at in range(start, end, v.VECTOR_BYTES):
         peaks = v.larger(v.load(at), peaks)
     peak = v.largest(peaks)
@@ -179,7 +168,7 @@ def softmax(row: int, low: int, high: int, span: int, scale: float) -> None:
         # The floor keeps weights from becoming subnormal, which is slow.
         v.store(at, v.exp(v.larger(v.splat(-40), (v.load(at) - peak) * scale)))
         mass = mass + v.load(at)
-    inverse = 1 / v.total(mass)
+    inverse = 1 / (v.total(mass) + np.exp((sink - peak) * scale))
     for at in range(start, end, v.VECTOR_BYTES):
         v.store(at, v.load(at) * inverse)
     v.zero_bytes(row, 4 * low)

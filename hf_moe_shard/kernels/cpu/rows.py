@@ -132,6 +132,20 @@ def write_row(target: Matrix, row: int, column: int, count: int, scratch: int) -
 
 
 @helper
+def read_block(source: Matrix, first: int, rows: int, column: int, width: int, to: int, room: int, stride: int) -> None:
+    """Zero `room` rows of scratch, and then read `rows` rows into it."""
+    v.zero_bytes(to, room * stride)
+    for row in range(rows):
+        read_row(source, first + row, column, width, to + row * stride)
+
+
+@helper
+def write_block(target: Matrix, first: int, rows: int, column: int, width: int, block: int, stride: int) -> None:
+    for row in range(rows):
+        write_row(target, first + row, column, width, block + row * stride)
+
+
+@helper
 def add_scaled(target: int, source: int, factor: float, count: int) -> None:
     for at in range(0, 4 * count, v.VECTOR_BYTES):
         v.store(target + at, v.fma(v.load(source + at), v.splat(factor), v.load(target + at)))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import vectors as v
 from ..attention import QUERY_BLOCK, mix, scores, softmax
 from ..rows import Matrix, item_bytes, load_as_floats, read_run, round_up, store_floats_as
@@ -79,7 +81,7 @@ def attend_block(
                 read_run(queries.address + at + row * line, FLOAT32, d.head_width, block + row * stride)
             scores(block, count, stride, d.head_width, wide_keys, span, weights, pitch)
             for row in range(count):
-                softmax(weights + row * pitch, 0, position + top + row + 1, span, d.attention_scale)
+                softmax(weights + row * pitch, 0, position + top + row + 1, span, d.attention_scale, -np.inf)
             mix(weights, count, pitch, span, wide_values, stride, sums)
             for row in range(count):
                 v.copy_bytes(out + at + row * line, sums + row * stride, 4 * d.head_width)
@@ -100,7 +102,7 @@ def attend_one(d: Network, head: CachedHead, position: int, query: int, out: int
             first, second = query + 8 * pair * width, query + 4 * min(2 * pair + 1, group - 1) * width
             _eight_sums(panels, width, first, second, weights + 2 * pair * pitch + 4 * key, pitch)
     for member in range(2 * pairs):
-        softmax(weights + member * pitch, 0, position + 1, span, d.attention_scale)
+        softmax(weights + member * pitch, 0, position + 1, span, d.attention_scale, -np.inf)
     v.zero_bytes(sums, 8 * pairs * (padded + WIDTH))
     for key in range(0, position + 1, 32):
         for pair in range(pairs):
