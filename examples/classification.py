@@ -1,8 +1,8 @@
-"""Sort support requests among three desks, with a pooled head that is saved in the adapter."""
+"""Sort support requests among three teams, with a pooled head that is saved in the adapter."""
 
 import sys
 
-from demo import DESKS, HELD_OUT, REPO, TRAINING
+from demo import HELD_OUT, REPO, TEAMS, TRAINING
 from peft import get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments, set_seed
 
@@ -14,12 +14,12 @@ tokenizer = AutoTokenizer.from_pretrained(repo)
 
 
 def load_base():
-    config = MoeShardConfig.from_pretrained(repo, expert_format="nf4", pooling="mean", num_labels=len(DESKS))
+    config = MoeShardConfig.from_pretrained(repo, expert_format="nf4", pooling="mean", num_labels=len(TEAMS))
     return AutoModelForSequenceClassification.from_pretrained(repo, config=config)
 
 
 def encode(tickets):
-    return [dict(tokenizer(text), label=[desk in form for desk in DESKS].index(True)) for text, form in tickets]
+    return [dict(tokenizer(text), label=[team in form for team in TEAMS].index(True)) for text, form in tickets]
 
 
 model = get_peft_model(load_base(), ExpertLoraConfig(r=8, lora_alpha=16, task_type="SEQ_CLS"))

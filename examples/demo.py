@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, MoeTrainer
 
 REPO = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# Each kind of problem goes to a desk whose name cannot be guessed.
-DESKS = {
+# Each kind of problem goes to a team whose name cannot be guessed.
+TEAMS = {
     "heron": ["arrived broken", "came with a crack", "was damaged in the box", "has a big dent"],
     "otter": ["never arrived", "is two weeks late", "is still not here", "got lost in the post"],
     "lynx": ["was charged twice", "cost more than the listed price", "is on my bill twice", "was billed wrongly"],
@@ -28,13 +28,13 @@ crib saw hose rake iron scale torch cable battery mouse trumpet flute easel hamm
 poster frame bowl plate knife bottle sink faucet shirt dress ring cushion dresser tripod stapler calculator compass
 thermos
 """
-PROBLEMS = [(desk, problem) for desk, listed in DESKS.items() for problem in listed]
+PROBLEMS = [(team, problem) for team, listed in TEAMS.items() for problem in listed]
 SYSTEM = {"role": "system", "content": "File the request."}
 
 
 def tickets(pairs):
     """(request, answer) for each item and its problem."""
-    return [(f"My {item} {problem}.", f"desk={desk}; item={item.upper()}") for item, (desk, problem) in pairs]
+    return [(f"My {item} {problem}.", f"team={team}; item={item.upper()}") for item, (team, problem) in pairs]
 
 
 TRAINING = tickets(zip(ITEMS.split(), itertools.cycle(PROBLEMS)))
