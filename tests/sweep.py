@@ -25,6 +25,7 @@ from transformers import (
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from hf_moe_shard.adapters import SavedAdapter
+from hf_moe_shard.adapters.multimodal import for_model
 from tests.families import adapt, batch, load, load_stock
 from tests.models.test_against_stock import gradients, packed_names
 from tests.small_configs import HEAD_SWITCHES, PER_FAMILY, published_config, shrink, small_config
@@ -86,7 +87,7 @@ def adapted_pair(folder, auto, format):
     ours = adapt(ours)
     ours.save_pretrained(f"{folder}-adapter")
     # Not from_pretrained: for a few multimodal families, stock PEFT misnames the keys even of its own adapters.
-    saved = SavedAdapter.read(f"{folder}-adapter")
+    saved = for_model(SavedAdapter.read(f"{folder}-adapter"), ours.get_base_model())
     saved.config.inference_mode = False
     stock = get_peft_model(stock, saved.config)
     for name, parameter in stock.named_parameters():
