@@ -92,9 +92,12 @@ WEIGHT_KINDS = {
     "fp8": _fp8,
     "nvfp4": _nvfp4,
     **{type: _gguf(type) for type in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")},
-    **{type: _gguf(type, 544) for type in ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "F16", "BF16")},
-    "Q5_0-no-decoder": _gguf("Q5_0", 64),
+    **{type: _gguf(type, 544) for type in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "F16", "BF16")},
+    "IQ2_XXS-no-decoder": _gguf("IQ2_XXS", 256),
     "halves-apart": _halves("Q4_K", "Q4_K"),
+    "halves-alternate": lambda experts: Weight(
+        GGUF("MXFP4"), ggml_blocks("MXFP4", 2, experts, 19, 96).movedim(0, 2), Shape(experts, 38, 96)
+    ),
     "halves-mixed": _halves("Q4_K", "Q6_K"),
     "fp32": _float(torch.float32),
     "fp16": _float(torch.float16),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import PackedFormat, Shape
+from .base import PackedFormat, Shape, Weight
 
 
 @dataclass(frozen=True)
@@ -31,3 +31,16 @@ class Joined(PackedFormat):
 
 def half(shape: Shape) -> Shape:
     return shape._replace(outputs=shape.outputs // 2)
+
+
+def halves_step(weight: Weight) -> int:
+    """How far apart in the matrix each half's rows are, if its bytes are a view of two halves in a file. Else 0.
+
+    `[E, 2, bytes]` is the top and then the bottom, and `[E, N / 2, 2, bytes]` the even and the odd rows.
+    """
+    _, data, (experts, outputs, _) = weight
+    if data.is_contiguous() or data.dtype != torch.uint8 or data.stride(-1) != 1 or outputs % 2:
+        return 0
+    if data.shape[:-1] == (experts, 2):
+        return 1
+    return 2 if data.shape[:-1] == (experts, outputs // 2, 2) and data.stride(1) == data.shape[3] else 0

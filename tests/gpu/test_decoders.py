@@ -91,7 +91,7 @@ def test_a_row_at_a_time(transpose):
 
 def test_a_format_without_a_decoder_says_so_once(caplog):
     note_slow_path.cache_clear()
-    gpu, (weight, _) = TritonBackend(), make_weight("Q5_0-no-decoder", 1, DEVICE)
+    gpu, (weight, _) = TritonBackend(), make_weight("IQ2_XXS-no-decoder", 1, DEVICE)
     for _ in range(2):
         gpu.matmul(torch.randn(3, weight.shape.inputs, device=DEVICE), weight)
     assert caplog.text.count("has no triton decoder") == 1

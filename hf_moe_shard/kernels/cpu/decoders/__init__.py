@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Shape, Weight
-from ....formats.joined import half
+from ....formats.joined import half, halves_step
 from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
 from .interface import NOTHING, Decoder, Stored, decode_tile, dot_rows
 
@@ -22,13 +22,13 @@ _DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
 }
 
 
-def _decoder(format: Format, shape: Shape, dtype: torch.dtype, distance: int = 0) -> Decoder | None:
+def _decoder(format: Format, shape: Shape, dtype: torch.dtype, distance: int = 0, step: int = 1) -> Decoder | None:
     if not (distance or isinstance(format, Joined)):
         return _DECODERS[type(format)](format, shape, dtype) if type(format) in _DECODERS else None
     parts = (format.first, format.second) if isinstance(format, Joined) else (format, format)
     top, bottom = (_decoder(part, half(shape), dtype) for part in parts)
     distance = distance or parts[0].expert_bytes(half(shape))  # type: ignore[attr-defined]
-    return top and bottom and halves.decoder(top, bottom, shape.outputs // 2, distance)
+    return top and bottom and halves.decoder(top, bottom, shape.outputs // 2, distance, step)
 
 
 _PREPARING = threading.Lock()
@@ -36,8 +36,10 @@ _PREPARING = threading.Lock()
 
 
 @cache
-def _prepare(format: Format, shape: Shape, dtype: torch.dtype, distance: int) -> tuple[Decoder, int, int] | None:
-    decoder = _decoder(format, shape, dtype, distance)
+def _prepare(
+    format: Format, shape: Shape, dtype: torch.dtype, distance: int, step: int
+) -> tuple[Decoder, int, int] | None:
+    decoder = _decoder(format, shape, dtype, distance, step)
     if isinstance(format, PackedFormat):
         return decoder and (decoder, decoder.parameters.ctypes.data, format.expert_bytes(shape))
     return decoder and (decoder, decoder.parameters.ctypes.data, shape.outputs * shape.inputs * dtype.itemsize)
@@ -51,17 +53,17 @@ def column_step(format: Format) -> int:
 
 
 def readable(weight: Weight) -> Weight:
-    """The weight itself if kernels can read it in place: contiguous, or packed as `[E, 2, bytes]` halves."""
+    """The weight itself if kernels can read it in place: contiguous, or as halves that lie apart."""
     data = weight.data
-    in_place = data.is_contiguous() or (data.dtype == torch.uint8 and data.dim() == 3 and data.stride(2) == 1)
-    return weight if in_place else weight._replace(data=data.contiguous())
+    return weight if data.is_contiguous() or halves_step(weight) else weight._replace(data=data.contiguous())
 
 
 def stored(weight: Weight) -> Stored | None:
     """Describe a `readable` weight to the kernels; None if its format has no decoder here."""
     data, apart = weight.data, not weight.data.is_contiguous()
+    distance, step = (data.stride(-2), halves_step(weight)) if apart else (0, 1)
     with _PREPARING:
-        prepared = _prepare(weight.format, weight.shape, data.dtype, data.stride(1) if apart else 0)
+        prepared = _prepare(weight.format, weight.shape, data.dtype, distance, step)
     if prepared is None:
         return None
     decoder, parameters, expert_bytes = prepared

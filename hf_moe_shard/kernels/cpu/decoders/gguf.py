@@ -22,6 +22,24 @@ def _q4_0(block: Memory, *_: Lanes) -> Block:
     return Block([nibble_halves(block.read(2, 16)) - 8], block.halves(0), signed=True)
 
 
+def _q4_1(block: Memory, *_: Lanes) -> Block:
+    return Block([nibble_halves(block.read(4, 16))], block.halves(0), block.halves(2) * -1.0)
+
+
+def _five_bits(block: Memory, start: int) -> Lanes:
+    """Four bytes hold each value's highest bit, and its nibble follows."""
+    low, high = nibble_halves(block.read(start + 4, 16)), block.read(start, 4).stretched(32)
+    return (high & [1 << lane % 8 for lane in range(32)]).below(1, low, low | 16)
+
+
+def _q5_0(block: Memory, *_: Lanes) -> Block:
+    return Block([_five_bits(block, 2) - 16], block.halves(0), signed=True)
+
+
+def _q5_1(block: Memory, *_: Lanes) -> Block:
+    return Block([_five_bits(block, 4)], block.halves(0), block.halves(2) * -1.0)
+
+
 def _q8_0(block: Memory, *_: Lanes) -> Block:
     return Block([block.read(2, 32)], block.halves(0), signed=True)
 
@@ -90,7 +108,7 @@ def _q6_k(block: Memory, *_: Lanes) -> Block:
 
 _DESCRIPTIONS: dict[str, Description] = {
     describe.__name__[1:].upper(): describe
-    for describe in (_q4_0, _q8_0, _iq4_nl, _mxfp4, _iq4_xs, _q2_k, _q3_k, _q4_k, _q5_k, _q6_k)
+    for describe in (_q4_0, _q4_1, _q5_0, _q5_1, _q8_0, _iq4_nl, _mxfp4, _iq4_xs, _q2_k, _q3_k, _q4_k, _q5_k, _q6_k)
 }
 
 

@@ -1,4 +1,7 @@
-"""A matrix whose top and bottom halves have their own decoders and lie apart, as gate and up do in a mapped file."""
+"""A matrix whose halves have their own decoders and lie apart, as gate and up do in a mapped file.
+
+The halves are its top and bottom or, with a `step` of 2, its even and odd rows.
+"""
 
 import numpy as np
 
@@ -10,10 +13,11 @@ from .interface import Decoder, Stored, decode_tile, dot_rows, row_dots, tile_de
 @inline
 def _half(parameters: int, expert: int, half: int, row: int, rows: int) -> tuple[Stored, int, int, int]:
     """One half, the first wanted row in it, how many are, and how many come before."""
-    height, at = v.int64_at(parameters), parameters + 8 + 32 * half
+    step, height, at = v.int64_at(parameters), v.int64_at(parameters + 8), parameters + 16 + 32 * half
     stored = v.int64_at(at), v.int64_at(at + 8), expert + v.int64_at(at + 16), 0, v.int64_at(at + 24), 0
-    first = max(row, half * height)
-    return stored, first - half * height, min(row + rows, (half + 1) * height) - first, first - row
+    origin = half * height if step == 1 else half
+    first, end = max(0, (row - origin + step - 1) // step), min(height, (row + rows - origin + step - 1) // step)
+    return stored, first, end - first, origin + first * step - row
 
 
 @tile_decoder
@@ -22,18 +26,22 @@ def _decode(
 ) -> None:
     for half in range(2):
         stored, first, count, before = _half(parameters, expert, half, row, rows)
-        decode_tile(stored, 0, first, count, column, columns, out + before * stride, stride)
+        decode_tile(stored, 0, first, count, column, columns, out + before * stride, stride * v.int64_at(parameters))
 
 
 @row_dots
 def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
     for half in range(2):
         stored, first, count, before = _half(parameters, expert, half, row, rows)
-        dot_rows(stored, 0, first, count, x, x_sums, out + 4 * before)
+        if v.int64_at(parameters) == 1:
+            dot_rows(stored, 0, first, count, x, x_sums, out + 4 * before)
+        else:
+            for index in range(count):
+                dot_rows(stored, 0, first + index, 1, x, x_sums, out + 4 * (before + 2 * index))
 
 
-def decoder(top: Decoder, bottom: Decoder, height: int, distance: int) -> Decoder:
-    parameters = [height]
+def decoder(top: Decoder, bottom: Decoder, height: int, distance: int, step: int) -> Decoder:
+    parameters = [step, height]
     for half, offset in ((top, 0), (bottom, distance)):
         parameters += [half.address, half.parameters.ctypes.data, offset, half.dot]
     alike = top.dot and bottom.dot and top.takes_floats == bottom.takes_floats

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Weight, float_weight
 from ....formats.gguf import FLOAT_TYPES
+from ....formats.joined import halves_step
 from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
 from .interface import Decoder
 
@@ -56,12 +57,12 @@ def _decoder(weight: Weight) -> Decoder | None:
 
 
 def _halves_in_place(weight: Weight) -> Decoder | None:
-    """Strided `[E, 2, bytes]` would otherwise be copied whole for every product."""
-    format, data, shape = weight
-    if data.is_contiguous() or data.shape[1:-1] != (2,) or data.stride(2) != 1:
+    """Strided halves would otherwise be copied whole for every product."""
+    (format, data, shape), step = weight, halves_step(weight)
+    if not step or not isinstance(format, GGUF) or data.data_ptr() % 16:
         return None
-    if shape.outputs % 2 or data.shape[0] != shape.experts or data.data_ptr() % 16:
-        return None
+    if step == 2:
+        return gguf.decoder(format, shape, data.device, (data.stride(0),), odd_rows=data.stride(2))
     return halves.spaced(format, format, shape, data.device, data.stride(1), data.stride(0))
 
 

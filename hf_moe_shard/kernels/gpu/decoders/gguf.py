@@ -17,20 +17,26 @@ from ....formats import GGUF, Shape
 from .interface import Decoder, look_up
 from .runs import RUN, centred, locate, read, read_nibbles, read_words, spread
 
-BLOCK_TYPES = ("Q4_0", "Q8_0", "IQ4_NL", "MXFP4", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+BLOCK_TYPES: tuple[str, ...] = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4")  # of 32 values
+BLOCK_TYPES += ("IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")  # of 256
 _FP4_TABLE = tl.constexpr(16)
 
 
-def decoder(format: GGUF, shape: Shape, device: torch.device, offsets: tuple[int, ...] = ()) -> Decoder | None:
-    """`offsets` are any steps on the way to a matrix that are not whole blocks of it."""
+def decoder(
+    format: GGUF, shape: Shape, device: torch.device, offsets: tuple[int, ...] = (), odd_rows: int = 0
+) -> Decoder | None:
+    """`offsets` are any steps on the way to a matrix that are not whole blocks of it.
+
+    With `odd_rows`, the even rows follow one another, and so do the odd ones, from that many bytes further on.
+    """
     if format.type not in BLOCK_TYPES:
         return None
     values, size = format.block
-    word = math.gcd(4, size, *offsets)
+    word = math.gcd(4, size, odd_rows, *offsets)
     if word == 1 and format.type != "MXFP4":  # the others have fp16 scales
         return None
-    settings = tuple(map(tl.constexpr, (format.type, values, size, word)))
-    return Decoder(tile, (0,), settings, _tables(device))
+    settings = tuple(map(tl.constexpr, (format.type, values, size, word, odd_rows > 0)))
+    return Decoder(tile, (odd_rows,), settings, _tables(device))
 
 
 @cache
@@ -42,15 +48,23 @@ def _tables(device: torch.device) -> Tensor:
 
 @triton.jit
 def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr) -> tensor:
-    data, tables, _, N, K = matrix
+    data, tables, layout, N, K = matrix
     TYPE: constexpr = SETTINGS[0]
     RUNS: constexpr = SETTINGS[1] // RUN
     WORD: constexpr = SETTINGS[3]
     rows, runs, inside = locate(n, k, N, K, ROWS, COLUMNS)
+    if SETTINGS[4]:
+        data, rows = data + (rows & 1).to(tl.int64) * layout[0], rows >> 1
     blocks = rows.to(tl.int64) * (K // SETTINGS[1]) + runs // RUNS
     at, run = data + blocks * SETTINGS[2], runs & (RUNS - 1)
     if TYPE == "Q4_0":
         values = centred(spread(read_nibbles(at + 2, run, inside, WORD)), 8) * read(at, inside, tl.float16)
+    elif TYPE == "Q4_1":
+        values = _with_offset(at, inside, read_nibbles(at + 4, run, inside, WORD))
+    elif TYPE == "Q5_0":
+        values = centred(spread(_five_bits(at + 2, run, inside, WORD)), 16) * read(at, inside, tl.float16)
+    elif TYPE == "Q5_1":
+        values = _with_offset(at, inside, _five_bits(at + 4, run, inside, WORD))
     elif TYPE == "Q8_0":
         codes = spread(read_words(at + 2 + run * RUN, inside, WORD)) ^ 128
         values = centred(codes, 128) * read(at, inside, tl.float16)
@@ -73,6 +87,18 @@ def tile(matrix: tl.tuple, n: tensor, k: tensor, SETTINGS: constexpr, ROWS: cons
         tl.static_assert(TYPE == "Q6_K")
         values = _q6_k(at, run, inside, WORD)
     return tl.reshape(values, (ROWS, COLUMNS))
+
+
+@triton.jit
+def _with_offset(at: tensor, inside: tensor, words: tensor) -> tensor:
+    return centred(spread(words), 0) * read(at, inside, tl.float16) + read(at + 2, inside, tl.float16)
+
+
+@triton.jit
+def _five_bits(at: tensor, run: tensor, inside: tensor, WORD: constexpr) -> tensor:
+    """Four bytes hold each value's highest bit, and its nibble follows. The product deals four bits to four bytes."""
+    bits = read(at + 2 * run, inside, tl.uint16) >> WORD * tl.arange(0, RUN // WORD)[None, None, :] & 15
+    return read_nibbles(at + 4, run, inside, WORD) | (bits * 0x00204081 & 0x01010101) << 4
 
 
 @triton.jit
