@@ -12,8 +12,8 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..models.checkpoints.gguf.config import FAMILIES
-from ..models.checkpoints.gguf.tensors import layer_names, rotary_order
+from ..models.checkpoints.gguf.config import ARCHITECTURES
+from ..models.checkpoints.gguf.parts import placements
 from ..models.structure import routers_of
 from . import layers
 from .config import unsupported_feature
@@ -21,6 +21,7 @@ from .folder import CONFIG_FILE, WEIGHTS_FILE
 from .per_expert import PREFIX
 from .saving import embeddings_changed, file_keys
 
+_FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "olmoe")
 _NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
@@ -59,8 +60,8 @@ def write_vllm(model: PeftModel, folder: Path) -> None:
     """vLLM has one rank and one scale for an adapter, so smaller ranks are padded and other scales go into B."""
     base, matrices = model.get_base_model(), list(_matrices(model, "vLLM"))
     family = base.config.model_type
-    if family not in FAMILIES.values():
-        raise ValueError(f"vLLM's names are known for {', '.join(FAMILIES.values())}, and not for {family}")
+    if family not in _FAMILIES:
+        raise ValueError(f"vLLM's names are known for {', '.join(_FAMILIES)}, and not for {family}")
     if len({matrix.role for matrix in matrices} - {None}) not in (0, 3):
         raise ValueError("vLLM needs all of an expert's projections adapted, or none: merge the adapter instead")
     rank, scale = max(matrix.a.shape[-2] for matrix in matrices), matrices[-1].scale or 1.0
@@ -92,24 +93,21 @@ def write_gguf(model: PeftModel, path: Path) -> None:
     import gguf
 
     config: Any = model.get_base_model().config
-    architectures = {family: name for name, family in FAMILIES.items()}
+    architectures = {family: name for name, (family, _) in ARCHITECTURES.items() if family in _FAMILIES}
     if config.model_type not in architectures:
         raise ValueError(f"GGUF names are known for {', '.join(architectures)}, and not for {config.model_type}")
-    matrices, names = list(_matrices(model, "llama.cpp")), {v: k for k, v in layer_names(config.model_type).items()}
+    matrices, placed = list(_matrices(model, "llama.cpp")), placements(architectures[config.model_type], config)
     alpha = float(torch.tensor((matrices[-1].scale or 1.0) * matrices[-1].a.shape[-2]))
     writer = gguf.GGUFWriter(path, architectures[config.model_type])
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
     for matrix in matrices:
-        _, _, layer, module = (*matrix.module.split(".", 3), "", "", "")[:4]
-        part = f"ffn_{matrix.role}_exps" if matrix.role else names.get(module)
-        if part is None and not (matrix.module == "lm_head" and not config.tie_word_embeddings):
+        key = f"{matrix.module}.{'down_proj' if matrix.role == 'down' else 'gate_up_proj' if matrix.role else 'weight'}"
+        if key not in placed or (matrix.module == "lm_head" and config.tie_word_embeddings):
             raise ValueError(f"llama.cpp has no tensor for {matrix.module}: merge the adapter instead")
-        b = _rescaled(matrix, alpha / matrix.a.shape[-2])
-        order = rotary_order(part or "", config.model_type, len(b), config)
-        name = f"blk.{layer}.{part}.weight" if part else "output.weight"
-        for side, factor in (("a", matrix.a), ("b", b if order is None else b[order.argsort()])):
+        b, (name, rows, _) = _rescaled(matrix, alpha / matrix.a.shape[-2]), placed[key].parts[matrix.role == "up"]
+        for side, factor in (("a", matrix.a), ("b", b if matrix.role else b[rows])):
             writer.add_tensor(f"{name}.lora_{side}", factor.float().contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

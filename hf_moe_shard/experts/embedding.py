@@ -11,7 +11,14 @@ from .storage import Stored
 class Embedding(Stored):
     weight: nn.Parameter
     dtype_marker: Tensor
+    embed_scale: Tensor
+    """Gemma 4 has one."""
     rank = 2
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        """Other subclasses have a forward of their own, which may read the weight in any way."""
+        return type(module) is nn.Embedding or type(module).__name__ == "Gemma4TextScaledWordEmbedding"
 
     @classmethod
     def adopt(cls, module: nn.Embedding) -> "Embedding":
@@ -29,4 +36,5 @@ class Embedding(Stored):
         if not len(rows):
             return self.dtype_marker.new_empty(*ids.shape, shape.inputs)
         picked = Weight(format, rows.flatten(), shape._replace(outputs=len(rows)))
-        return backend_for(rows.device).decode(picked, self.dtype_marker.dtype).view(*ids.shape, shape.inputs)
+        values = backend_for(rows.device).decode(picked, self.dtype_marker.dtype).view(*ids.shape, shape.inputs)
+        return values * self.embed_scale.to(values.dtype) if hasattr(self, "embed_scale") else values

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..experts import Embedding, Experts
@@ -37,7 +36,7 @@ def choose_formats(model: Any, options: Options, entries: Mapping[str, Entry]) -
         raise ValueError(f"load: the config sends each token to {per_token} experts, and a layer has {count}")
     embedding = model.get_input_embeddings()
     name = next(f"{name}.weight" for name, module in model.named_modules() if module is embedding)
-    if type(embedding) is nn.Embedding and name in entries and getattr(entries[name].format, "by_rows", False):
+    if Embedding.fits(embedding) and name in entries and getattr(entries[name].format, "by_rows", False):
         Embedding.adopt(embedding).path = name.removesuffix(".weight")
     tied = {copy: entries[source] for copy, source in model.all_tied_weights_keys.items() if source in entries}
     entries = tied | dict(entries) if isinstance(embedding, Embedding) else entries

@@ -38,25 +38,31 @@ def test_values_logits_and_gradients(source, tmp_path, family):
 
 
 def test_split_files_mixed_halves_and_a_type_with_no_decoder(source, tmp_path, caplog):
-    decoded = write_gguf(source(), tmp_path, {"ffn_up_exps": "Q3_K", "attn_q": "Q5_1"}, split_max_tensors=9)
+    decoded = write_gguf(source(), tmp_path, {"ffn_up_exps": "Q3_K", "attn_q": "IQ2_XXS"}, split_max_tensors=9)
     first = min(tmp_path.glob("*.gguf"))
     torch.testing.assert_close(
         logits_of(open_gguf(tmp_path, first.name)), logits_of(load_stock(decoded)), rtol=0, atol=2e-4
     )
-    assert "Q5_1" in caplog.text and "slower" in caplog.text
+    assert "IQ2_XXS" in caplog.text and "slower" in caplog.text
     first.rename(tmp_path / "model.gguf")
     with pytest.raises(ValueError, match="one of 3 parts"):
         open_gguf(tmp_path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def in_mapped_file(tensors, folder):
+    """The names of those that lie in a mapped file of that folder."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    return [name for name, tensor in tensors.items() if any(tensor.data_ptr() in span for span in spans)]
+
+
 def test_weights_stay_in_the_mapped_file(source, tmp_path):
     write_gguf(source(), tmp_path)
     model = open_gguf(tmp_path, dtype=torch.bfloat16)
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
-    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     large = {name: p for name, p in model.named_parameters() if "norm" not in name and not name.endswith("gate.weight")}
-    assert [name for name, p in large.items() if not any(p.data_ptr() in span for span in spans)] == []
+    assert in_mapped_file(large, tmp_path) == list(large)
     assert logits_of(model).dtype == torch.bfloat16
 
 

@@ -110,10 +110,6 @@ def open_together(paths: Sequence[str]) -> list[OpenFile]:
     return files
 
 
-def map_file(path: str) -> np.ndarray:
-    return OpenFile(path).mapping
-
-
 def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for file in open_together(paths):
@@ -133,10 +129,15 @@ def read_safetensors(paths: Sequence[str]) -> dict[str, Entry]:
             if fields["dtype"] not in _DTYPES:
                 raise CheckpointError(f"load: {name} has the unsupported type {fields['dtype']}")
             shape, dtype = tuple(fields["shape"]), _DTYPES[fields["dtype"]]
-            place = file, 8 + length + fields["data_offsets"][0], shape, dtype
-            mapped = partial(_view, *place) if math.prod(shape) and place[1] % max(4, dtype.itemsize) == 0 else None
-            entries[name] = Entry(shape, partial(_read, *place), None, dtype, mapped)
+            entries[name] = plain_entry(file, 8 + length + fields["data_offsets"][0], shape, dtype)
     return entries
+
+
+def plain_entry(file: OpenFile, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Entry:
+    """A tensor that lies in a file as it would in memory."""
+    place = file, start, shape, dtype
+    mapped = partial(_view, *place) if math.prod(shape) and start % max(4, dtype.itemsize) == 0 else None
+    return Entry(shape, partial(_read, *place), None, dtype, mapped)
 
 
 def _view(file: OpenFile, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

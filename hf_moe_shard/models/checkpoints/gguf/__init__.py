@@ -5,9 +5,10 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from .config import read_config, read_tokenizer
+from .config import read_config
 from .file import Header, read_header, split_names
 from .tensors import exact_in_bfloat16, read_entries
+from .tokenizer import read_tokenizer
 
 METHOD = "gguf"
 

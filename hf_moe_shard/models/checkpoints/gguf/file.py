@@ -4,16 +4,17 @@ The gguf package's reader builds an array for every token, which takes seconds, 
 """
 
 import math
-import os
 import re
 import struct
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..entries import CheckpointError, map_file
+import numpy as np
+
+from ..entries import CheckpointError, OpenFile, open_together
 
 MAX_ITEMS = 1 << 22
-"""For tensors, keys, and the members of an array."""
+"""For tensors, keys, the members of an array, and the sides of a matrix."""
 MAX_SPLITS = 1000
 SPLIT_NAME = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
@@ -32,6 +33,12 @@ class Descriptor(NamedTuple):
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Descriptor]
+    files: dict[str, OpenFile]
+
+    def data(self, name: str) -> np.ndarray:
+        """A tensor's bytes, in the mapped file."""
+        tensor = self.tensors[name]
+        return self.files[tensor.path].mapping[tensor.start : tensor.start + tensor.size]
 
 
 def split_names(name: str) -> list[str]:
@@ -45,7 +52,8 @@ def split_names(name: str) -> list[str]:
 
 
 def read_header(paths: list[str]) -> Header:
-    parts = [_read_part(path, (stat := os.stat(path)).st_mtime_ns, stat.st_size) for path in paths]
+    files = {file.path: file for file in open_together(paths)}
+    parts = [_read_part(path, file.identity) for path, file in files.items()]
     tensors = {name: descriptor for part in parts for name, descriptor in part.tensors.items()}
     metadata = parts[0].metadata
     if max(1, metadata.get("split.count", 1)) != len(paths):
@@ -54,17 +62,21 @@ def read_header(paths: list[str]) -> Header:
         )
     if len(tensors) != sum(len(part.tensors) for part in parts):
         raise CheckpointError(f"load: two parts of {paths[0]} hold the same tensor")
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, files)
 
 
 @lru_cache(maxsize=MAX_SPLITS)
-def _read_part(path: str, modified: int, size: int) -> Header:
+def _read_part(path: str, identity: tuple[int, int, int]) -> Header:
+    """It holds no file, so that the cache keeps none open and two models share no mapping."""
     import gguf
 
+    file, size = OpenFile(path), identity[1]
+    if file.identity != identity:
+        raise CheckpointError(f"load: {path} changed while it was being read")
     try:
         if size < 24:
             raise ValueError("it is too short")
-        reader = _Reader(map_file(path).data)
+        reader = _Reader(file.mapping.data)
         magic, version = reader.numbers("4sI")
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it does not start as a little-endian GGUF file of version 2 or 3 does")
@@ -83,7 +95,7 @@ def _read_part(path: str, modified: int, size: int) -> Header:
             raise ValueError("two tensors have one name")
     except (struct.error, ValueError, TypeError, ZeroDivisionError) as error:
         raise CheckpointError(f"load: {path} is truncated or corrupt: {error}") from None
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, {})
 
 
 class _Reader:

@@ -1,77 +1,60 @@
 """A GGUF file's tensors, under Transformers' names."""
 
 import re
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ....formats import GGUF, Joined
+from ....formats import GGUF, Joined, Shape
 from ....formats.gguf import FLOAT_TYPES
-from ..entries import CheckpointError, Entry, map_file
-from .config import family_of
+from ..entries import CheckpointError, Entry, OpenFile, plain_entry
 from .file import Descriptor, Header
+from .parts import ALL, Part, placements
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_PERMUTED = ("granitemoe", "mixtral")
-
-
-def layer_names(family: str) -> dict[str, str]:
-    """From llama.cpp's names to ours. The experts' matrices are parameters, and the others are modules."""
-    moe, router = ("block_sparse_moe", "router") if family == "granitemoe" else ("mlp", "gate")
-    return {
-        "attn_norm": "input_layernorm",
-        "ffn_norm": "post_attention_layernorm",
-        "attn_output": "self_attn.o_proj",
-        **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-        **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-        "ffn_gate_inp": f"{moe}.{router}",
-        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-        **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
-        **{f"ffn_{part}_exps": f"{moe}.experts.{part}_proj" for part in ("gate_up", "down")},
-    }
+_WIDE_IN_ANY_FILE = {
+    **dict.fromkeys(("qwen35moe", "qwen3next"), r"ssm_a$|norm"),
+    **dict.fromkeys(("glm4moe", "deepseek2"), r"exp_probs_b|ffn_gate_inp"),
+    "gemma4": "rope_freqs",
+}
+"""Tensors that the converter computes, or that a family keeps in fp32 beside bf16 weights."""
 
 
-def rotary_order(name: str, family: str, rows: int, config: Any) -> Tensor | None:
-    """Where llama.cpp keeps each of our rows: it interleaves the halves of each query and key head in some families."""
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}.get(name)
-    if heads is None or family not in _PERMUTED or rows % (2 * heads):
-        return None
-    return torch.arange(rows, device="cpu").view(heads, -1, 2).transpose(1, 2).flatten()
+class _Source(NamedTuple):
+    part: Part
+    descriptor: Descriptor
+    data: np.ndarray
+    file: OpenFile
 
 
 def read_entries(header: Header, config: Any) -> dict[str, Entry]:
-    family, mapped, entries = family_of(header), cache(map_file), {}
-    names, tensors = layer_names(family), dict(header.tensors)
-
-    def data(descriptor: Descriptor) -> np.ndarray:
-        return mapped(descriptor.path)[descriptor.start : descriptor.start + descriptor.size]
-
-    for gate in [name for name in tensors if name.endswith(".ffn_gate_exps.weight")]:
-        up = gate.replace("_gate_", "_up_")
-        if up not in tensors or tensors[up].shape != tensors[gate].shape or len(tensors[up].shape) != 3:
-            raise CheckpointError(f"load: {up} is missing, or is not a stack of the same shape as {gate}")
-        halves = tensors.pop(gate), tensors.pop(up)
-        entries[f"model.layers.{gate.split('.')[1]}.{names['ffn_gate_up_exps']}"] = _halves(halves, *map(data, halves))
-    for name, descriptor in tensors.items():
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        layer, part, kind = match.groups() if match else (None, "", "")
-        module = _OUTER.get(part) if layer is None else part in names and f"model.layers.{layer}.{names[part]}"
-        target = name if not module else module if part.endswith("_exps") and kind == "weight" else f"{module}.{kind}"
-        if target in entries:
-            raise CheckpointError(f"load: {name} and another tensor both give {target}")
-        if part == "ffn_gate_inp_shexp":
-            descriptor = descriptor._replace(shape=(1, descriptor.shape[-1]))
-        entries[target] = _entry(descriptor, data(descriptor), rotary_order(part, family, descriptor.shape[0], config))
-    return entries
+    """A tensor that the model has no place for keeps the file's name, so that the loader refuses it by that."""
+    architecture, left, entries = header.metadata["general.architecture"], dict(header.tensors), {}
+    for key, (shape, parts) in placements(architecture, config, header.tensors).items():
+        if any(part.name not in left for part in parts):
+            continue
+        sources = []
+        for part in parts:
+            descriptor, wanted = left.pop(part.name), tuple(part.extract(torch.empty(shape, device="meta")).shape)
+            if tuple(size for size in descriptor.shape if size != 1) != wanted:
+                raise CheckpointError(f"load: {part.name} is {descriptor.shape}, and {key} needs it to be {wanted}")
+            sources.append(_Source(part, descriptor, header.data(part.name), header.files[descriptor.path]))
+        # Floats would be taken to be transposed, as gpt-oss's own are.
+        entries[key] = _entry(shape, sources, always_packed=architecture == "gpt-oss" and len(shape) == 3)
+    # Layers that predict further tokens come last, and Gemma 4's frequencies went into its config.
+    blocks = header.metadata[f"{architecture}.block_count"]
+    drafts = range(blocks - header.metadata.get(f"{architecture}.nextn_predict_layers", 0), blocks)
+    unused = (*(f"blk.{layer}." for layer in drafts), *["rope_freqs."] * (architecture == "gemma4"))
+    return entries | {name: Entry.of(torch.empty(0)) for name in left if not name.startswith(unused)}
 
 
 def exact_in_bfloat16(header: Header) -> bool:
     """Whether the fp32 norms and routers lose nothing in bf16, as in any model that was released in it."""
-    mapped, wide = cache(map_file), [tensor for tensor in header.tensors.values() if tensor.type == "F32"]
-    return not any(mapped(t.path)[t.start : t.start + t.size].view(np.uint16)[::2].any() for t in wide)
+    skipped = _WIDE_IN_ANY_FILE.get(header.metadata["general.architecture"], "^$")
+    wide = [name for name, tensor in header.tensors.items() if tensor.type == "F32" and not re.search(skipped, name)]
+    return not any(header.data(name).view(np.uint16)[::2].any() for name in wide)
 
 
 def _format(descriptor: Descriptor) -> GGUF:
@@ -87,35 +70,70 @@ def _format(descriptor: Descriptor) -> GGUF:
     return format
 
 
-def _entry(descriptor: Descriptor, data: np.ndarray, order: Tensor | None) -> Entry:
-    shape, rows = descriptor.shape, data.reshape(descriptor.shape[0], -1)
-    plain = FLOAT_TYPES.get(descriptor.type)
-    as_floats = plain and (plain == torch.float32 or len(shape) == 1)
+def _entry(shape: tuple[int, ...], sources: list[_Source], always_packed: bool) -> Entry:
+    """In the mapped file if it can be; else a copy that is still packed; else decoded."""
+    part, data, format = sources[0].part, sources[0].data, _format(sources[0].descriptor)
+    if len(shape) == 3 and len(sources) == 2:
+        return _gate_and_up(shape, *sources)
+    packs = always_packed or (len(shape) > 1 and shape[-2] > 1 and format.type != "F32" and "bias" not in part.name)
+    as_it_is = not (part.region or part.coding)
+    if as_it_is and packs:
+        rows = torch.from_numpy(data).view(shape[0], -1)
+        return _packed(shape, format, lambda wanted: rows[wanted].flatten(len(shape) - 2))
+    if as_it_is and format.type in FLOAT_TYPES:
+        return plain_entry(sources[0].file, sources[0].descriptor.start, shape, FLOAT_TYPES[format.type])
+    if packs and all(source.descriptor.type == format.type for source in sources):
+        moves = [_in_blocks(source.part, format.block[0]) for source in sources]
+        if all(moves):
+            return _packed(shape, format, partial(_rearranged, shape, format, moves, sources))
+    return Entry(shape, partial(_decoded, shape, sources))
 
-    def read(part: slice) -> Tensor:
-        picked = torch.from_numpy(rows[part] if order is None else rows[order[part].numpy()])
-        return picked.view(plain).view(-1, *shape[1:]) if plain and as_floats else picked.flatten(len(shape) - 2)
 
-    return (
-        Entry(shape, read, None, plain)
-        if plain and as_floats
-        else Entry(shape, read, _format(descriptor), mapped=partial(read, slice(None)))
-    )
+def _packed(shape: tuple[int, ...], format: GGUF | Joined, read: Any) -> Entry:
+    return Entry(shape, read, format, mapped=partial(read, ALL))
 
 
-def _halves(descriptors: tuple[Descriptor, Descriptor], gate: np.ndarray, up: np.ndarray) -> Entry:
-    first, second = descriptors
-    experts, outputs, inputs = first.shape
-    gate, up, distance = gate.reshape(experts, -1), up.reshape(experts, -1), second.start - first.start
-    same = first.type == second.type
+def _in_blocks(part: Part, size: int) -> Part | None:
+    """The same part, counting blocks of `size` columns. None if it changes values or cuts through a block."""
+    if part.coding or len(part.region) == 1:
+        return None if part.coding else part
+    rows, columns = part.region
+    blocks = columns[::size] // size
+    whole = torch.equal(columns.view(-1, size), size * blocks[:, None] + torch.arange(size, device="cpu"))
+    return part._replace(region=(rows, blocks)) if whole else None
 
-    def read(part: slice) -> Tensor:
+
+def _rearranged(
+    shape: tuple[int, ...], format: GGUF, moves: list[Any], sources: list[_Source], wanted: slice
+) -> Tensor:
+    values, size = format.block
+    blocks = torch.empty(shape[0], shape[1] // values, size, dtype=torch.uint8, device="cpu")
+    for move, source in zip(moves, sources, strict=True):
+        move.insert(torch.from_numpy(source.data), blocks)
+    return blocks[wanted].flatten()
+
+
+def _decoded(shape: tuple[int, ...], sources: list[_Source], wanted: slice) -> Tensor:
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    for part, descriptor, data, _ in sources:
+        values = _format(descriptor).decode(torch.from_numpy(data), Shape(*(1, 1, *descriptor.shape)[-3:]))
+        part.insert(values, tensor)
+    return tensor[wanted]
+
+
+def _gate_and_up(shape: tuple[int, ...], gate: _Source, up: _Source) -> Entry:
+    """Both stay where they are in the file: as `[E, 2, bytes]`, or `[E, N / 2, 2, bytes]` if their rows alternate."""
+    first, second = gate.descriptor, up.descriptor
+    same, alternate, distance = first.type == second.type, gate.part.region[1].step == 2, second.start - first.start
+    if alternate and not same:
+        raise CheckpointError(f"load: {gate.part.name} is {first.type}, so {up.part.name} cannot be {second.type}")
+    tops, bottoms = (source.data.reshape(*first.shape[: 1 + alternate], -1) for source in (gate, up))
+
+    def read(wanted: slice) -> Tensor:
+        top = tops[wanted]
         if same and first.path == second.path and distance > 0:
-            # Both halves stay where they are in the file, as `[E, 2, bytes]`.
-            rows = gate[part]
-            view = np.lib.stride_tricks.as_strided(rows, (len(rows), 2, rows.shape[1]), (rows.shape[1], distance, 1))
-            return torch.from_numpy(view)
-        return torch.from_numpy(np.concatenate([gate[part], up[part]], axis=1))
+            sizes, strides = (*top.shape[:-1], 2, top.shape[-1]), (*top.strides[:-1], distance, 1)
+            return torch.from_numpy(np.lib.stride_tricks.as_strided(top, sizes, strides))
+        return torch.from_numpy(np.concatenate([top, bottoms[wanted]], axis=-1)).flatten(1)
 
-    format = _format(first) if same else Joined(*map(_format, descriptors))
-    return Entry((experts, 2 * outputs, inputs), read, format, mapped=partial(read, slice(None)))
+    return _packed(shape, _format(first) if same else Joined(_format(first), _format(second)), read)
