@@ -42,6 +42,9 @@ class Data:
         self.held_out = options.eval_data and self._prepare(options, options.eval_data, options.eval_split, "test")
         if options.eval_fraction:
             self.train, self.held_out = self.train.hold_out(options.eval_fraction, args.data_seed or args.seed)
+        if args.shuffle_dataset:
+            # The order in which release 0.2.0's checkpoints were trained.
+            self.train.rows = np.random.default_rng(args.seed).permutation(self.train.rows)
         self.parts = {"train": self.train} | ({"eval": self.held_out} if self.held_out else {})
         self.has_images = any(part.has_images for part in self.parts.values())
         for name, part in self.parts.items():
