@@ -17,6 +17,7 @@ from ..upstream.transformers import CUSTOM_LOSS
 from .documents import starts_of
 from .loss import Objective, Tap
 from .model import MoeShardModel
+from .towers import has_towers, media_by_rank
 
 # Checked here, since torch.compile cannot trace the check.
 _CUSTOM_LOSS, _IS_REPLICA = CUSTOM_LOSS.name, IS_REPLICA.name
@@ -67,6 +68,8 @@ class CausalLMOutput(LazyLogits, MoeCausalLMOutputWithPast):
 
 class LanguageModel(MoeShardModel):
     trains_new_head = False
+    accepts_loss_kwargs = True
+    """Multimodal classes say no, and Trainer would then average batches' means instead of counting tokens."""
     output_class: Any
 
     @classmethod
@@ -81,6 +84,8 @@ class LanguageModel(MoeShardModel):
         return super().derived_attributes(stock) | {"forward": forward}
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.sharding and has_towers(self) and len(set(map(frozenset, media_by_rank(kwargs)))) > 1:
+            raise ValueError("generate on a sharded model needs images on every rank or on none")
         # A rank that has finished still serves the others' tokens.
         return super().generate(*args, **kwargs | ({"synced_gpus": True} if self.sharding else {}))
 

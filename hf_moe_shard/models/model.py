@@ -27,6 +27,7 @@ from .layers import adopt_layers
 from .load_plan import LoadPlan
 from .loading import pack_in_place
 from .placement import check_training, shards_at_load
+from .towers import MEDIA, borrow_media, encode_borrowed, has_towers
 
 WEIGHT_FILES = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 _REFUSED = "quantization_config state_dict distributed_config tp_plan tp_size ignore_mismatched_sizes key_mapping"
@@ -54,6 +55,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
         self.base_model.register_forward_pre_hook(_CallChecks(self), with_kwargs=True)
         if not self.config.is_encoder_decoder:
             self.base_model.register_forward_pre_hook(isolate_documents, with_kwargs=True)
+        if has_towers(self):
+            self.get_decoder().register_forward_pre_hook(encode_borrowed, with_kwargs=True)
         if not any(parameter.is_meta for parameter in self.parameters()):
             if self.config.shard_options.expert_parallel_size > 1:
                 raise ValueError("load: expert_parallel_size needs from_pretrained, so that all ranks hold one model")
@@ -209,9 +212,12 @@ class _CallChecks:
     def __reduce__(self) -> tuple:
         return type(self), (self.model(),)
 
-    def __call__(self, backbone: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        media = [name for name in kwargs if name.startswith(("pixel_values", "input_features"))]
-        if backbone.config.get_text_config() is backbone.config and any(kwargs[name] is not None for name in media):
+    def __call__(self, backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+        media = [name for name in MEDIA if kwargs.get(name) is not None]
+        if media and not has_towers(backbone):
             raise ValueError(f"layer: a text model would ignore {media[0]}; load with AutoModelForImageTextToText")
-        if backbone.training and torch.is_grad_enabled() and not torch.compiler.is_compiling() and self.model():
-            check_training(self.model())
+        if torch.compiler.is_compiling() or (model := self.model()) is None:
+            return None
+        if backbone.training and torch.is_grad_enabled():
+            check_training(model)
+        return args, borrow_media(backbone, kwargs) if model.sharding and has_towers(backbone) else kwargs
