@@ -184,7 +184,12 @@ class MoeShardModel(Mixin, PreTrainedModel):
                         found[id(tensor)] = collection.keep(whole.read(name))
             if is_first_rank():
                 state = {name: found[id(tensor)] for name, tensor in whole.tensors.items()}
-                self._write(save_directory, **{"max_shard_size": "5GB"} | kwargs | {"state_dict": state})
+                # Transformers transposes some tensors if their shape is not the parameter's, which is only a slice.
+                vars(self)["get_parameter"] = state.__getitem__
+                try:
+                    self._write(save_directory, **{"max_shard_size": "5GB"} | kwargs | {"state_dict": state})
+                finally:
+                    del vars(self)["get_parameter"]
 
     def _write(self, folder: str | os.PathLike, **kwargs: Any) -> None:
         if kwargs.get("push_to_hub"):
