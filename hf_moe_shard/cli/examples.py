@@ -79,7 +79,8 @@ class Data:
             row, text = self.train.table[int(index)], ""
             pairs = zip(row["input_ids"], [IGNORED, *row["labels"][1:]], strict=True)
             for learned, run in groupby(pairs, lambda pair: pair[1] != IGNORED):
-                piece = self.encoder.tokenizer.decode([pair[learned] for pair in run])
+                ids = [pair[learned] for pair in run]
+                piece = self.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
                 # A control character in the data would act on the terminal.
                 piece = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in piece)
                 text += opening + piece + closing if learned else piece

@@ -131,7 +131,7 @@ class _Job(torch.utils.data.Dataset):
                 records += self._records(row)
             except RecursionError:
                 return ValueError(f"{row.where}: this is nested too deeply")
-            except (ValueError, TypeError, OSError) as error:
+            except (ValueError, TypeError, LookupError, OSError) as error:
                 return ValueError(f"{row.where}: {error}")
         return pa.RecordBatch.from_pylist(records, _SCHEMA)
 

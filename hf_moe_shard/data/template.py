@@ -53,8 +53,13 @@ class ChatTemplate:
         ]
         self._openings: dict[tuple[str, ...], int | None] = {}
         self._wants_parts = self._wants_json_text = self._shows_tools = False
-        self._wants_parts = not self._keeps(_REPLY)
-        self._wants_json_text = not self._keeps(_CALL)
+        # Some templates take content only as parts, or arguments only as JSON text. Each is kept only if it helps.
+        if not self._keeps(_REPLY):
+            self._wants_parts = True
+            self._wants_parts = self._keeps(_REPLY)
+        if not self._keeps(_CALL):
+            self._wants_json_text = True
+            self._wants_json_text = self._keeps(_CALL)
         self._endings = {False: self._ending(_REPLY, _QUESTION), True: self._ending(_CALL, _RESULT)}
 
     @property
@@ -101,7 +106,7 @@ class ChatTemplate:
             partial = {piece.turn for piece in rendering.dropped}
             spans = {turn: turn not in partial and self._span(rendering, shown, turn, settings) for turn in turns}
             if not (last := spans[turns[-1]]):
-                raise ValueError("where the assistant's turn lies in the chat template's text cannot be told")
+                raise ValueError("the reply cannot be located in the chat template's text: pass --template_marks")
             text = rendering.text + (last.stop if last.stop_at == len(rendering.text) else "")
             yield len(shown), text, [span for span in spans.values() if span]
             turns = [turn for turn in turns if not spans[turn]]

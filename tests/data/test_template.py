@@ -172,3 +172,12 @@ def test_a_long_conversation_is_rendered_as_few_times_as_a_short_one(monkeypatch
     stock = ours.tokenizer.apply_chat_template
     monkeypatch.setattr(ours.tokenizer, "apply_chat_template", lambda *a, **k: renders.append(1) or stock(*a, **k))
     assert len(learned(ours, {"messages": CHAT * 100})) == 200 and len(renders) == 2
+
+
+def test_a_template_that_refuses_short_conversations_still_gets_them_as_written():
+    source = "{{ raise_exception('no system') if messages[0].role != 'system' }}" + template("qwen2_5")
+    tokenizer, row = chat_tokenizer(source), {"messages": [{"role": "system", "content": "x"}, *CHAT]}
+    whole = tokenizer.apply_chat_template(row["messages"], tokenize=False)
+    assert learned(encoder(tokenizer, assistant_only=False), row) == [whole]
+    with pytest.raises(ValueError, match="cannot be located"):
+        learned(encoder(tokenizer), row)
