@@ -6,6 +6,8 @@ from transformers import AutoConfig
 from tests import sweep
 from tests.small_configs import published_config, small_config
 
+CANNOT_PACK = {"minimax_m3_vl_text", "glm_moe_dsa", "deepseek_v32", "deepseek_v4", "nemotron_h"}
+
 
 @pytest.fixture(scope="module", params=sweep.PUBLISHED)
 def saved(request, tmp_path_factory):
@@ -29,8 +31,8 @@ def test_nf4_experts(pair, call):
 
 
 def test_packed_documents_are_kept_apart_or_refused(pair):
-    kinds = set(getattr(pair[1].config.get_text_config(), "layer_types", None) or ())
-    assert sweep.packing(*pair) == "isolated" or kinds - {"full_attention", "sliding_attention"}
+    family = pair[1].config.get_text_config().model_type
+    assert sweep.packing(*pair) == ("refused" if family in CANNOT_PACK else "isolated")
 
 
 @pytest.mark.parametrize("repo", sweep.PUBLISHED)
