@@ -20,7 +20,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SNIPPET = re.compile(r"(?<!needs a GPU -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     "README",
-    *(f"docs/{name}" for name in ("fine-tuning", "data", "several-gpus", "formats", "adapters", "decoding")),
+    *(f"docs/{name}" for name in ("fine-tuning", "data", "several-gpus", "formats", "gguf", "adapters", "decoding")),
 ]
 
 
