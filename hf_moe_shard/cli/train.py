@@ -48,6 +48,13 @@ class _Trainer(MoeTrainerMixin, SFTTrainer):
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(Progress(self.model))
 
+    def finish(self) -> None:
+        """Evaluate and save. A signal meanwhile leaves a checkpoint or the result, as it does in training."""
+        with self._interrupts.deferred():
+            if self.data.held_out:
+                say(f"Held-out loss: {self.evaluate()['eval_loss']:.4f}")
+            self.save_model()
+
     def describe_data(self) -> dict[str, Any]:
         return super().describe_data() | self.data.describe()
 
@@ -105,9 +112,7 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     trainer = _Trainer(model, args, data, processing_class=tokenizer, peft_config=lora)
     say(f"Training {_trainable(trainer.model):,} parameters")
     trainer.train(checkpoint)
-    if data.held_out:
-        say(f"Held-out loss: {trainer.evaluate()['eval_loss']:.4f}")
-    trainer.save_model()
+    trainer.finish()
     say(f"Saved to {args.output_dir}")
     if args.world_size > 1:
         # Left to the interpreter's shutdown, the groups' threads can abort a run that has succeeded.

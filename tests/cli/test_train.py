@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import zlib
@@ -84,6 +85,17 @@ def test_flags_override_yaml_and_the_run_resumes(command, tmp_path, checkpoint, 
 def test_bad_input(command, flags, message):
     with pytest.raises(SystemExit, match=message):
         main([*command, *flags])
+
+
+def test_a_signal_in_the_last_evaluation_loses_nothing(command, tmp_path, monkeypatch):
+    flags = [*command, "--max_steps", "2", "--eval_fraction", "0.25", "--save_strategy", "no"]
+    main([*flags, "--output", str(tmp_path / "calm")])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        evaluate = SFTTrainer.evaluate
+        patch.setattr(SFTTrainer, "evaluate", lambda *a, **k: signal.raise_signal(signal.SIGINT) or evaluate(*a, **k))
+        main([*flags, "--output", str(tmp_path / "stopped")])
+    main([*flags, "--output", str(tmp_path / "stopped"), "--resume"])
+    torch.testing.assert_close(read_weights(tmp_path / "stopped"), read_weights(tmp_path / "calm"), rtol=0, atol=0)
 
 
 def test_help_imports_nothing_heavy():
