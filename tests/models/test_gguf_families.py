@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from tests import llama_cpp
 from tests.families import adapt, load, load_stock, logits_of
 from tests.gguf_sources import SOURCES, VARIANTS, write_source
 from tests.models.test_gguf import in_mapped_file, open_gguf
-from tests.models.test_quantized_checkpoints import assert_trains_as_decoded, mxfp4_checkpoint
+from tests.models.test_quantized_checkpoints import assert_trains_as_decoded, mxfp4_checkpoint, train_each
+from tests.ranks import on_ranks
+from tests.runs import Run, assert_same_run, train
 
 CASES = SOURCES | VARIANTS
 CONTEXT = 128
@@ -133,6 +136,14 @@ def test_merging_into_experts_whose_rows_alternate(converted):
     model = adapt(load(converted / "gpt-oss-mxfp4", gguf_file="model.gguf"))
     expected = logits_of(model)
     torch.testing.assert_close(logits_of(model.merge_and_unload()), expected, rtol=0, atol=1e-4)
+
+
+def test_two_ranks_train_as_one_process(converted, tmp_path):
+    names, options = ("gpt-oss-mxfp4", "qwen3.5", "gemma4"), {"gguf_file": "model.gguf"}
+    runs = [Run(converted / name, tmp_path / name, options, args={"max_steps": 1}) for name in names]
+    spread = [replace(run, output=f"{run.output}-two", options=options | {"expert_parallel_size": 2}) for run in runs]
+    for run, other, logs in zip(runs, spread, on_ranks(2, train_each, spread)[0], strict=True):
+        assert_same_run(logs, other.output, train(run), run.output, tolerance=5e-5)
 
 
 def rewritten(source, folder, keys, without=(), added=()):
