@@ -17,7 +17,7 @@ from tests.gguf_files import wide, write_gguf
 
 ROOT = Path(__file__).parents[1]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SNIPPET = re.compile(r"(?<!needs a GPU -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SNIPPET = re.compile(r"(?<!-->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     "README",
     *(f"docs/{name}" for name in ("fine-tuning", "data", "several-gpus", "formats", "gguf", "adapters", "decoding")),

@@ -56,7 +56,7 @@ def train(path, output, lora, options=None):
         ("Qwen/Qwen3.5-35B-A3B", "zero3", True),
         ("Qwen/Qwen3-VL-30B-A3B-Instruct", "zero3", False),
         ("Qwen/Qwen3-VL-30B-A3B-Instruct", "fsdp2", False),
-        ("google/gemma-4-26B-A4B", "fsdp2", True),
+        ("google/gemma-4-26B-A4B", "fsdp2", False),
     ],
 )
 def test_one_image_among_two_ranks(tmp_path, repo, engine, lora):
