@@ -30,7 +30,7 @@ def read(parts: Parts, described: Entry) -> Entry:
         groups = parts.take("{name}.nested_absmax", (-(-blocks // group),))
         scale_levels = parts.take("{name}.nested_quant_map", (256,))
 
-    def read(part: slice) -> Tensor:
+    def read_experts(part: slice) -> Tensor:
         first, last, _ = part.indices(experts)
         if not torch.equal(levels.whole(), LEVELS):
             raise CheckpointError(f"load: {parts.name}.quant_map does not hold NF4's levels")
@@ -48,4 +48,4 @@ def read(parts: Parts, described: Entry) -> Entry:
         data = format.assemble(rows(codes).view(torch.uint8), scales)
         return data if len(shape) == 3 else data[0]
 
-    return Entry(shape, read, format)
+    return Entry(shape, read_experts, format)

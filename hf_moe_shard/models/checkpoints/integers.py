@@ -25,11 +25,8 @@ _Unpacked = tuple[Tensor, Tensor, Tensor]
 
 
 def read_qweight(parts: Parts, codes: Entry) -> Entry:
-    scheme, scales, zeros = (
-        parts.scheme,
-        parts.take("{module}.scales"),
-        parts.take("{module}.qzeros", dtype=torch.int32),
-    )
+    scheme = parts.scheme
+    scales, zeros = parts.take("{module}.scales"), parts.take("{module}.qzeros", dtype=torch.int32)
     (groups, outputs), (rows, columns) = scales.shape, codes.shape
     fitting = [bits for bits in scheme.bits if zeros.shape == (groups, -(-outputs * bits // 32))]
     if len(fitting) != 1 or columns * (8 if scheme.awq_layout else 1) != outputs:

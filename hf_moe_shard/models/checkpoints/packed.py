@@ -1,6 +1,5 @@
 """Our own packed checkpoints: safetensors under the model's names, described in `quantization_config`."""
 
-import json
 from collections import defaultdict
 from math import prod
 from typing import Any
@@ -48,9 +47,6 @@ def interpret(entries: dict[str, Entry], described: dict[str, Any]) -> dict[str,
             size = (*entry.shape[:-2], format.expert_bytes(entry.matrix_shape))
             # Halves that were mapped from a GGUF file have more dimensions.
             if stored.dtype != torch.uint8 or stored.shape[:1] != size[:1] or prod(stored.shape) != prod(size):
-                raise CheckpointError(
-                    f"load: {name} is {stored.dtype} {stored.shape}, "
-                    f"but {json.dumps(group['format'])} needs uint8 {size}"
-                )
+                raise CheckpointError(f"load: {name} is {stored.dtype} {stored.shape}, but {format} needs uint8 {size}")
             entries[name] = entry
     return entries

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .entries import CheckpointError, Entry
+from .entries import Entry
 from .methods import Scheme
 
 
@@ -22,12 +22,10 @@ class Parts:
 
     def take(self, pattern: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None) -> Entry:
         if (key := self._key(pattern)) not in self.entries:
-            raise CheckpointError(f"load: {key} is missing")
+            raise ValueError(f"{key} is missing")
         entry = self.entries.pop(key)
         if shape not in (None, entry.shape) or dtype not in (None, entry.dtype):
-            raise CheckpointError(
-                f"load: {key} is {entry.dtype} {entry.shape}, not {dtype or entry.dtype} {shape or entry.shape}"
-            )
+            raise ValueError(f"{key} is {entry.dtype} {entry.shape}, not {dtype or entry.dtype} {shape or entry.shape}")
         return entry
 
     def _key(self, pattern: str) -> str:

@@ -39,8 +39,6 @@ def read_matrices(stored: dict[str, Entry], settings: dict[str, Any]) -> dict[st
                 continue
             try:
                 entry = read(parts, entries.pop(key))
-            except CheckpointError:
-                raise
             except ValueError as error:
                 raise CheckpointError(f"load: {parts.name} cannot be read: {error}") from None
             if entries.setdefault(parts.name, entry) is not entry:

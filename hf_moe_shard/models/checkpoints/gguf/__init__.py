@@ -19,15 +19,3 @@ def locate(source: str | os.PathLike, name: str, **hub_options: Any) -> list[str
     if os.path.isdir(source) or os.path.isabs(name):
         return [os.path.join(source, hub_options.get("subfolder") or "", part) for part in names]
     return [cached_file(source, part, **hub_options) for part in names]
-
-
-__all__ = [
-    "METHOD",
-    "Header",
-    "exact_in_bfloat16",
-    "locate",
-    "read_config",
-    "read_entries",
-    "read_header",
-    "read_tokenizer",
-]

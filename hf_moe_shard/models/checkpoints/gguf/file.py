@@ -9,6 +9,7 @@ import struct
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 
 from ..entries import CheckpointError, OpenFile, open_together
@@ -68,8 +69,6 @@ def read_header(paths: list[str]) -> Header:
 @lru_cache(maxsize=MAX_SPLITS)
 def _read_part(path: str, identity: tuple[int, int, int]) -> Header:
     """It holds no file, so that the cache keeps none open and two models share no mapping."""
-    import gguf
-
     file, size = OpenFile(path), identity[1]
     if file.identity != identity:
         raise CheckpointError(f"load: {path} changed while it was being read")
@@ -135,4 +134,4 @@ class _Reader:
         if not 1 <= rank <= 4:
             raise ValueError(f"{name!r:.80} has {rank} dimensions")
         shape, (kind, offset) = self.numbers(f"{rank}Q")[::-1], self.numbers("IQ")
-        return name, tuple(shape), kind, offset
+        return name, shape, kind, offset

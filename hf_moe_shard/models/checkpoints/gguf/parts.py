@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
+import gguf
 import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
@@ -70,8 +71,6 @@ def placements(architecture: str, config: Any, present: Container[str] = ()) -> 
 
     Converters of different ages split a tensor or leave it whole. It is taken as whole if that name is `present`.
     """
-    import gguf
-
     number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
     names, found = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
     with torch.device("meta"):

@@ -4,6 +4,7 @@ import re
 from functools import partial
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 import torch
 from torch import Tensor
@@ -58,15 +59,11 @@ def exact_in_bfloat16(header: Header) -> bool:
 
 
 def _format(descriptor: Descriptor) -> GGUF:
-    import gguf
-
     format = GGUF(descriptor.type)
     try:
         gguf.dequantize(np.zeros((1, format.block[1]), np.uint8), gguf.GGMLQuantizationType[format.type])
     except NotImplementedError:
-        raise CheckpointError(
-            f"load: {descriptor.path} holds {format.type}, which the gguf package cannot decode"
-        ) from None
+        raise CheckpointError(f"load: the gguf package cannot decode {format.type}, in {descriptor.path}") from None
     return format
 
 

@@ -58,15 +58,12 @@ def read_tokenizer(header: Header) -> PreTrainedTokenizerFast:
         prefix = normalizers.Prepend("\u2581" if fields.get("add_prefix_space", True) else "")
         backend.normalizer = normalizers.Sequence([prefix, normalizers.Replace(" ", "\u2581")])
         backend.pre_tokenizer = None
-    special = {
-        f"{t}_token": fields["tokens"][fields[f"{t}_token_id"]]
-        for t in ("bos", "eos", "unk", "pad")
-        if f"{t}_token_id" in fields
-    }
-    options["add_bos_token"] = kind == "gemma4" or options.get(
-        "add_bos_token", kind == "llama" or split in _LIKE_LLAMA3
-    )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
+    for role in ("bos", "eos", "unk", "pad"):
+        if (index := fields.get(f"{role}_token_id")) is not None:
+            options[f"{role}_token"] = fields["tokens"][index]
+    if kind == "gemma4" or "add_bos_token" not in options:
+        options["add_bos_token"] = kind in ("gemma4", "llama") or split in _LIKE_LLAMA3
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
 def _byte_level(fields: dict[str, Any], split: str) -> Tokenizer:
