@@ -90,6 +90,14 @@ def test_bad_files_are_named(source, tmp_path):
             load(tmp_path, gguf_file=name)
 
 
+def test_whole_files_named_as_parts_are_refused(source, tmp_path):
+    write_gguf(source(), tmp_path)
+    for number in (1, 2):
+        (tmp_path / f"m-0000{number}-of-00002.gguf").hardlink_to(tmp_path / "model.gguf")
+    with pytest.raises(CheckpointError, match="keep their names as published"):
+        open_gguf(tmp_path, "m-00001-of-00002.gguf")
+
+
 def test_a_damaged_header_is_read_or_refused(source, tmp_path):
     write_gguf(source(), tmp_path)
     data, refused = (tmp_path / "model.gguf").read_bytes(), []

@@ -38,8 +38,8 @@ def test_llama_cpps_vectors(vocabularies, name):
     assert len(tokenizer) <= len(gguf.read_header([str(file)]).metadata["tokenizer.ggml.tokens"])
 
 
-def tokenizer_of(pre, tokens, merges=(), types=None):
-    fields = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types or []}
+def tokenizer_of(pre, tokens, merges=(), types=None, **ids):
+    fields = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types or [], **ids}
     return gguf.read_tokenizer(gguf.Header({f"tokenizer.ggml.{key}": value for key, value in fields.items()}, {}, {}))
 
 
@@ -64,6 +64,12 @@ def test_deepseeks_roles_stay_whole():
     assert tokenizer("a".join(roles)).input_ids == [0, 2, 1] and len(tokenizer) == 3
     assert tokenizer.decode([0, 2, 1]) == "a".join(roles)
     assert tokenizer.decode([0, 2, 1], skip_special_tokens=True) == f"{roles[0]}a"
+
+
+@pytest.mark.parametrize("outside", [-1, 2, 2**32 - 1])
+def test_an_id_outside_the_vocabulary_names_no_token(outside):
+    tokenizer = tokenizer_of("qwen2", ["a", "b"], eos_token_id=0, padding_token_id=outside)
+    assert (tokenizer.eos_token, tokenizer.pad_token) == ("a", None)
 
 
 def test_an_unknown_pre_tokenizer_is_refused_by_name():

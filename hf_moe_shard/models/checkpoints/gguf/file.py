@@ -57,10 +57,8 @@ def read_header(paths: list[str]) -> Header:
     parts = [_read_part(path, file.identity) for path, file in files.items()]
     tensors = {name: descriptor for part in parts for name, descriptor in part.tensors.items()}
     metadata = parts[0].metadata
-    if max(1, metadata.get("split.count", 1)) != len(paths):
-        raise CheckpointError(
-            f"load: {paths[0]} is one of {metadata['split.count']} parts; keep their names as published"
-        )
+    if (count := metadata.get("split.count") or 1) != len(paths):
+        raise CheckpointError(f"load: {paths[0]} is one of {count} parts; keep their names as published")
     if len(tensors) != sum(len(part.tensors) for part in parts):
         raise CheckpointError(f"load: two parts of {paths[0]} hold the same tensor")
     return Header(metadata, tensors, files)

@@ -59,7 +59,8 @@ def read_tokenizer(header: Header) -> PreTrainedTokenizerFast:
         backend.normalizer = normalizers.Sequence([prefix, normalizers.Replace(" ", "\u2581")])
         backend.pre_tokenizer = None
     for role in ("bos", "eos", "unk", "pad"):
-        if (index := fields.get(f"{role}_token_id")) is not None:
+        # llama.cpp ignores an id outside the vocabulary, such as -1 for no token.
+        if (index := fields.get(f"{role}_token_id", -1)) in range(len(fields["tokens"])):
             options[f"{role}_token"] = fields["tokens"][index]
     if kind == "gemma4" or "add_bos_token" not in options:
         options["add_bos_token"] = kind in ("gemma4", "llama") or split in _LIKE_LLAMA3
