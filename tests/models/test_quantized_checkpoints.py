@@ -8,6 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from hf_moe_shard.models.checkpoints import expected_formats
 from hf_moe_shard.models.structure import stored_matrices
 from tests.families import adapt, load, load_stock, logits_of
 from tests.models.test_against_stock import assert_same_step
@@ -165,6 +166,21 @@ def test_what_cannot_be_read_exactly_is_refused(checkpoint, tmp_path, method, se
         save_file(weights, packed / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         load(packed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "modelopt", "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}},
+        {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+    ],
+)
+def test_a_checkpoint_that_quantizes_only_its_cache_is_one_of_floats(checkpoint, tmp_path, settings):
+    assert expected_formats(settings) == {}
+    floats = load_file(f"{checkpoint()}/model.safetensors")
+    calibrated, _ = write_pair(checkpoint(), tmp_path, floats | {f"{Q}.k_scale": torch.ones(())}, floats, settings)
+    ours, plain = (load(folder, expert_format="nf4", nf4_block_size=32) for folder in (calibrated, checkpoint()))
+    assert torch.equal(logits_of(ours), logits_of(plain))
 
 
 def test_fp8_scales_stored_as_exponent_bytes(checkpoint, tmp_path):

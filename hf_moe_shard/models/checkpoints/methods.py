@@ -104,9 +104,11 @@ def scheme_of(settings: dict[str, Any]) -> Scheme:
 def expected_formats(settings: dict[str, Any]) -> dict[str, Any]:
     """The likely formats of the "experts" and the "dense" layers, for use before any download. Floats are left out."""
     check_method(settings)
-    if not settings:
+    method, names_a_type = method_of(settings), any(_values(settings, "quant_algo", "num_bits"))
+    # These two may quantize only the attention cache.
+    if not settings or (method in ("modelopt", "compressed-tensors") and not names_a_type):
         return {}
-    if (method := method_of(settings)) == packed.METHOD:
+    if method == packed.METHOD:
         groups = sorted(settings["weights"], key=lambda group: len(group["names"]))
         return {"dense" if len(g["shape"]) == 2 else "experts": format_from_dict(g["format"]) for g in groups}
     words = " ".join(map(str, _values(settings, "quant_method", "quant_algo", "format", "type", "expert_dtype")))
