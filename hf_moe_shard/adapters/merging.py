@@ -30,7 +30,6 @@ from .config import towers_of
 
 OTHER_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*", "USAGE_POLICY*")
 SHARD_BYTES = 2 << 30
-SHARDED_MERGE = "A sharded model cannot be merged in place: save the adapter and run hf-moe-shard merge"
 STOCK_DIFFERS = {
     "nllb-moe": "Stock Transformers sends NLLB-MoE's tokens to the wrong experts, so it gives other results than "
     "this model was trained to: load it with MoeShardConfig."
@@ -39,12 +38,17 @@ STOCK_DIFFERS = {
 logger = logging.getLogger(__name__)
 
 
+def check_mergeable(model: Any) -> None:
+    if model.sharding or model.config.offload_experts:
+        kind = "A sharded" if model.sharding else "An offloaded"
+        raise ValueError(f"{kind} model cannot be merged in place: save the adapter and run hf-moe-shard merge")
+
+
 class Merger:
     """Takes a tuner's layers off the model, and then adds them into whichever part of it is at hand."""
 
     def __init__(self, tuner: Any, adapter_names: list[str] | None = None) -> None:
-        if tuner.model.sharding:
-            raise ValueError(SHARDED_MERGE)
+        check_mergeable(tuner.model)
         self.names = tuner.active_adapters if adapter_names is None else adapter_names
         if unknown := set(self.names) - set(tuner.peft_config):
             raise ValueError(f"There is no adapter named {sorted(unknown)}")

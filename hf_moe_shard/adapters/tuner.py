@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from .. import experts
 from ..models import MoeShardModel, SequenceClassifier
 from ..models.layers import Router
+from ..parallel.offload import OffloadedExperts
 from ..parallel.resting import gathered
 from ..parallel.tensors import under_adapters
 from ..upstream import peft
 from . import layers
 from .config import ExpertLoraConfig, changed, check_targets, resolved, sparing_towers, unsupported_feature
-from .merging import SHARDED_MERGE, Merger
+from .merging import Merger, check_mergeable
 from .weighted import add_weighted
 
 
@@ -50,6 +51,10 @@ class ExpertLoraModel(LoraModel):
         copied = [m for name, m in model.named_modules() if name.endswith(tuple(config.modules_to_save or ()))]
         with gathered([parameter for module in copied for parameter in module.parameters()], "modules_to_save"):
             super().inject_adapter(model, adapter_name, *args, **kwargs)
+        for _, layer in layers.adapted_layers(model, adapter_name):
+            # PEFT puts a factor beside its base weight, which may be offloaded.
+            if isinstance(layer.get_base_layer(), OffloadedExperts) and not layer.lora_A[adapter_name].weight.is_meta:
+                layer.to(model.device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """PEFT calls the model's `forward` directly, which would skip an engine's hooks."""
@@ -64,8 +69,7 @@ class ExpertLoraModel(LoraModel):
         return merger.finish()
 
     def merge_adapter(self, *args: Any, **kwargs: Any) -> None:
-        if getattr(self.model, "sharding", None):
-            raise ValueError(SHARDED_MERGE)
+        check_mergeable(self.model)
         if any(layers.is_packed(layer) for layer in self.model.modules()):
             raise ValueError("An adapter cannot be merged into packed weights in place; use merge_and_unload()")
         super().merge_adapter(*args, **kwargs)

@@ -46,6 +46,9 @@ class MoeShardConfig(ShardConfig):
             engine: "zero3" or "fsdp2" shards the model over all ranks. "auto" follows the launcher.
             base_id: The base's name in adapters, if not the Hub id or the folder's name.
             gguf_file: The GGUF file to read from that repo or folder.
+            offload_experts: Keep the frozen experts off the device that computes, and fetch a layer's as it runs.
+            offload_folder: Where to write those that cannot be mapped from the checkpoint as they are. By default
+                they stay in host memory beside a GPU, and go to the Hugging Face cache on a CPU.
             pooling: For a classifier, "last", "first", "mean" or "max".
             **kwargs: As for `AutoConfig.from_pretrained`: `revision`, `token`, or new values for the config's fields.
         """

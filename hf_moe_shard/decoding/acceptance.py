@@ -57,6 +57,7 @@ def _needs(model: Any, context_length: int) -> Needs:
     config = model.config
     yield config.model_type in FAMILIES, f"one of {', '.join(FAMILIES)}, and not {config.model_type}"
     yield not model.sharding and all(parameter.is_cpu for parameter in model.parameters()), "all weights on one CPU"
+    yield not config.offload_experts, "experts that are not offloaded"
     yield backend_for(model.device).name == "numba" and model.dtype in KINDS, "the numba backend, in 16 or 32 bits"
     yield not foreign_code(model), "a model without hooks or a replaced forward"
     yield (getattr(config, "sliding_window", None) or context_length) >= context_length, "no sliding window"

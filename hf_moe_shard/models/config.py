@@ -42,6 +42,8 @@ class Options:
     engine: str = "auto"
     base_id: str | None = None
     gguf_file: str | None = None
+    offload_experts: bool = False
+    offload_folder: str | os.PathLike | None = None
 
     def __post_init__(self) -> None:
         for name in ("expert_format", "dense_format"):
@@ -56,6 +58,10 @@ class Options:
             raise ValueError(f"engine must be 'auto', 'zero3' or 'fsdp2', not {self.engine!r}")
         if self.base_id is not None and not self.base_id.strip():
             raise ValueError("base_id must not be empty")
+        if self.offload_folder and not self.offload_experts:
+            raise ValueError("offload_folder needs offload_experts=True")
+        if self.offload_experts and (self.expert_parallel_size > 1 or self.engine != "auto"):
+            raise ValueError("offload_experts is for one process: it cannot go with expert_parallel_size or an engine")
 
     @property
     def nf4_options(self) -> dict[str, Any]:
@@ -95,6 +101,7 @@ class ShardConfig(Mixin, _Config):
 
     base_revision: str | None = None
     base_subfolder: str | None = None
+    offload_experts = False
     text_part_only = False
     """The checkpoint is a multimodal one, and its other towers are left out."""
     checkpoint_fields: dict[str, Any]
@@ -145,7 +152,7 @@ class ShardConfig(Mixin, _Config):
         """`from_pretrained` reads this before any weight, so here a stock class can be kept from ignoring options."""
         options = self.shard_options
         asks = "nf4" in (options.expert_format, options.dense_format) or options.expert_parallel_size > 1
-        if asks and not isinstance(vars(self).get("quantization_config"), LoadRequest):
+        if (asks or options.offload_experts) and not isinstance(vars(self).get("quantization_config"), LoadRequest):
             raise ValueError("A family's own class would ignore MoeShardConfig: load with an Auto class")
         return vars(self).get("transformers_weights")
 

@@ -4,15 +4,19 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from ..experts import Experts
+from ..parallel.offload import offload
 from ..upstream.transformers import SAVED_CONVERSIONS
 from .base_id import sample_of
 from .checkpoints import Entry, gguf, open_checkpoint, packed
 from .checks import check_entries, choose_formats
 from .config import LoadRequest
 from .loading import fill, report_packing
+from .offload_folder import OffloadFolder
 from .placement import sharding_for, shards_at_load, whole_layers
 from .structure import experts_of, stored_matrices
 
@@ -42,6 +46,7 @@ class LoadPlan(HfQuantizer):
         """Check the empty model against the files, and give it its packed sizes, before devices are assigned."""
         request, config = self.quantization_config, model.config
         paths, stored = list(request.gguf_paths or checkpoint_files or ()), request.stored
+        self.folder = OffloadFolder(config, paths, stored) if config.shard_options.offload_experts else None
         self.entries = open_checkpoint(model, paths, {"quant_method": gguf.METHOD} if request.gguf_paths else stored)
         formats = choose_formats(model, config.shard_options, self.entries)
         self.report = check_entries(model, self.entries, model.trains_new_head)
@@ -67,10 +72,24 @@ class LoadPlan(HfQuantizer):
         self.device_map = device_map or {"": model.sharding.ranks.device if model.sharding else "cpu"}
         self.dtypes = dtypes
         if self.quantization_config.reads_weights:
-            fill(model, self.entries, self._place)
+            self._offload(model) if self.folder else fill(model, self.entries, self._place)
             del self.entries
         else:
             model.load_plan = self
+
+    def _offload(self, model: Any) -> None:
+        """Fill the model, with its experts' matrices on the host."""
+        if len(devices := {torch.device(device) for device in self.device_map.values()}) > 1:
+            raise ValueError("load: offload_experts computes on one device: name it in device_map")
+        hosted = {name for name, module, _ in stored_matrices(model) if isinstance(module, Experts)}
+
+        def place(name: str, dtype: Any) -> tuple[Any, Any]:
+            device, dtype = self._place(name, dtype)
+            return "cpu" if name in hosted else device, dtype
+
+        on_disk = model.config.offload_folder or devices.pop().type == "cpu"
+        fill(model, self.entries, place, folder=self.folder if on_disk else None)
+        offload(experts_of(model).values())
 
     def read(self, model: Any, names: Iterable[str]) -> None:
         """Fill these tensors of a model from `without_weights`. They are copied, so that freeing them frees memory."""

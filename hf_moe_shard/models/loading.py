@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..parallel.resting import Slice
 from ..parallel.tensors import expert_parameters
 from ..upstream.transformers import IS_INITIALIZED
 from .checkpoints import Entry
+from .offload_folder import OffloadFolder
 from .structure import stored_matrices
 
 PIECE_VALUES = 1 << 22
@@ -63,10 +65,12 @@ def fill(
     entries: Mapping[str, Entry],
     placement: Callable[[str, torch.dtype], tuple[Any, torch.dtype]],
     briefly: bool = False,
+    folder: OffloadFolder | None = None,
 ) -> None:
     """`placement(name, dtype)` gives a tensor's device and dtype. A sharded model reads only this rank's share.
 
     Tensors that are held only `briefly` are copied, since mapped pages would stay resident after them.
+    Experts that cannot be mapped from the checkpoint are mapped from `folder`, if there is one.
     """
     groups = model.sharding.groups(model) if model.sharding else {}
     exchanges = expert_parameters(model)
@@ -89,6 +93,9 @@ def fill(
         unchanged = entry.format == held_as and (held_as or entry.dtype == dtype) and not model.sharding
         if entry.mapped and unchanged and not briefly and torch.device(device).type == "cpu":
             value: Any = entry.mapped()
+        elif folder and is_matrix and isinstance(module, Experts):
+            read = partial(read_matrix, entry, module, attribute, device, rows)
+            value = folder.mapped(name, module.layouts[attribute], empty.to(dtype), read)
         elif is_matrix and (entry.format or module.rank == 3 or held_as):
             value = read_matrix(entry, module, attribute, device, rows)
         elif entry.format or not empty.dim():

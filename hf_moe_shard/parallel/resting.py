@@ -61,7 +61,12 @@ def gather(parameters: Iterable[Any], name: str) -> None:
             by_group[own.group].append(parameter)
     for members in by_group.values():
         for parameter, whole in zip(members, assemble([(p.data, p.resting_slice) for p in members], name), strict=True):
-            parameter.resting_data, parameter.data = parameter.data, whole
+            swap_in(parameter, whole)
+
+
+def swap_in(parameter: Any, whole: Tensor) -> None:
+    """Until `release`. What autograd has saved is the parameter, so it follows both."""
+    parameter.resting_data, parameter.data = parameter.data, whole
 
 
 def release(parameters: Iterable[Any]) -> None:

@@ -10,3 +10,6 @@ VERSION = Private("torch.autograd.graph", "_version")
 IS_REPLICA = Private(_MODULE, "_is_replica")
 ASSERT_ASYNC = Private("torch.overrides", "_assert_async")
 LAST_RATES = Private("torch.optim.lr_scheduler", "_last_lr")
+APPLY_TO_TENSORS = Private(_MODULE, "_apply")
+"""What a module's `to`, `cuda` and `float` all call."""
+AUTOGRAD_ENGINE = Private("torch.autograd.variable", "_execution_engine")
