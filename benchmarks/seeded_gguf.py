@@ -80,7 +80,10 @@ def write(path, layers):
     random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "qwen3moe")
     add_settings(writer, layers)
     add_tokenizer(writer)
-    tensors = {"token_embd": blocks(random, Q4_K, VOCABULARY, HIDDEN), "output": blocks(random, Q6_K, VOCABULARY, HIDDEN)}
+    tensors = {
+        "token_embd": blocks(random, Q4_K, VOCABULARY, HIDDEN),
+        "output": blocks(random, Q6_K, VOCABULARY, HIDDEN),
+    }
     tensors["output_norm"] = np.ones(HIDDEN, np.float32), None
     distinct = [layer(random, Q4_K if index % 2 else Q6_K) for index in range(min(layers, DISTINCT_LAYERS))]
     for index in range(layers):

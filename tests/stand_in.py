@@ -241,6 +241,8 @@ def install():
     operators.impl("_copy_from", _copy, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         operators.impl("scaled_dot_product_attention", _attention, key)
+        # As with CUDA, a parameter's `data` may be set to a tensor of the other device.
+        operators.impl("_has_compatible_shallow_copy_type", lambda *tensors: True, key)
 
     choose, backend = kernels._choose, _triton_backend()
     kernels._choose = lambda device, name: backend if (device.type, name) == (NAME, "auto") else choose(device, name)

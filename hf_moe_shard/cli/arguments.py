@@ -1,6 +1,7 @@
 """The command's flags."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace, list[str]]:
         if path := early.parse_known_args(argv)[0].config:
             argv = ["train", *read_flags(Path(path)), *argv[1:]]
     options, rest = parser.parse_known_args(argv)
+    options.argv = argv
     if rest and options.command != "train":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if (getattr(options, "model", None) or "").lower().endswith(".gguf"):
@@ -75,9 +77,12 @@ def _train(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "output", "the folder for the adapter and its checkpoints", "output_dir", required=True)
     _flag(parser, "dry_run", "show what would be learned, and load no weights", type=bool)
     _flag(parser, "config", "a YAML file of any of these flags; the command line overrides it")
-    _flag(parser, "skip_memory_check", "start even if the run is estimated not to fit", type=bool)
     _flag(parser, "resume", "go on from the last checkpoint in --output", type=bool)
     _data(parser.add_argument_group("data"))
+    memory = parser.add_argument_group("memory")
+    _flag(memory, "max_memory", "GiB on the device that computes, such as 6GB (default: what is free)", type=_gibibytes)
+    _flag(memory, "skip_memory_check", "start even if the run is estimated not to fit", type=bool)
+    _offloading(memory, "if the run would not fit otherwise")
     _loading(parser)
     lora = parser.add_argument_group("adapter")
     _flag(lora, "adapter", "an earlier adapter to go on from, which keeps its rank and targets")
@@ -126,17 +131,29 @@ def _encoding(text: str) -> str:
 
 def _plan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hub id, a folder or a .gguf file")
-    _flag(parser, "gpus", "how many; 0 plans for one CPU process", type=int, default=1)
-    _flag(parser, "gpu_memory", "GiB on each, such as 24 or 80GB", type=_gibibytes, required=True)
+    _flag(parser, "gpus", "how many", type=int, default=1)
+    _flag(parser, "cpu", "plan for one CPU process instead", "use_cpu", type=bool)
+    _flag(parser, "max_memory", "GiB on each, such as 24GB (with --cpu: what is free)", "gpu_memory", type=_gibibytes)
+    _flag(parser, "host_memory", "GiB of RAM, for offloaded experts (default: this machine's)", type=_gibibytes)
+    _flag(parser, "optim", "the optimizer, as TrainingArguments names it", default="adamw_torch_fused")
+    _offloading(parser, "if nothing fits otherwise")
     _flag(parser, "max_length", "tokens in an example", type=int, default=2048)
     _flag(parser, "batch_size", "examples in one rank's batch", "per_device_train_batch_size", type=int, default=1)
-    _flag(parser, "gradient_checkpointing", "compute each layer again in backward", type=bool, default=True)
+    _flag(parser, "gradient_checkpointing", "compute layers again in backward (default: as needed)", type=bool)
     _adapter_size(parser.add_argument_group("adapter"))
     _loading(parser)
 
 
 def _gibibytes(text: str) -> float:
-    return float(text.lower().removesuffix("b").removesuffix("i").removesuffix("g"))
+    found = re.fullmatch(r"(\d*\.?\d+) *(?:([mgt])i?b?)?", text.lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"expected a size above 0, such as 6GB or 1500MB, not {text!r}")
+    return float(found[1]) * {"m": 1 / 1024, "t": 1024}.get(found[2], 1)
+
+
+def _offloading(group: Any, default: str) -> None:
+    _flag(group, "offload_experts", f"fetch the experts a layer at a time (default: {default})", type=bool)
+    _flag(group, "offload_folder", "where to write offloaded experts that must be packed or rearranged")
 
 
 def _adapter_size(group: Any) -> None:
@@ -152,6 +169,7 @@ def _chat(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "system", "the system message")
     _flag(parser, "max_new_tokens", "the longest reply", type=int, default=1024)
     _flag(parser, "context_length", "the longest chat (default: the model's)", type=int)
+    _offloading(parser, "no")
     sampling = parser.add_argument_group("sampling")
     _flag(sampling, "temperature", "0 is greedy", type=float, default=0.0)
     _flag(sampling, "top_k", "keep this many tokens", type=int)

@@ -65,11 +65,12 @@ class Data:
     def describe(self) -> dict[str, str]:
         return {"checksum of the data": self.train.checksum(), "date": self.day.isoformat()}
 
-    def typical_length(self) -> int:
-        """Of a row in a batch. On the low side, so that a run that fits is not stopped."""
+    def row_lengths(self) -> tuple[int, int]:
+        """The tokens in a typical row of a batch, and in the longest."""
         lengths, args = self.train["length"], self.args
-        typical = int(lengths.sum() // args.per_device_train_batch_size if args.packing else lengths.mean())
-        return min(typical, args.max_length or typical)
+        typical = lengths.sum() // args.per_device_train_batch_size if args.packing else lengths.mean()
+        longest = int(min(lengths.sum() if args.packing else lengths.max(), args.max_length or np.inf))
+        return min(int(typical), longest), longest
 
     def show(self) -> None:
         """Print a few sequences, with what is learned between marks, and then the counts."""

@@ -21,7 +21,6 @@ from ..models.documents import attends_by_document, packing_obstacle
 from ..parallel.tensors import expert_parameters, local_shape
 from ..training import MoeTrainerMixin
 from .loading import add_end_tokens, attach, load_config, load_model, load_tokenizer
-from .plan import check_fits
 from .progress import Progress
 
 try:
@@ -29,6 +28,7 @@ try:
     from trl import SFTConfig, SFTTrainer
 
     from .examples import Data, say
+    from .memory import KeepActivations, fit_run
 except ModuleNotFoundError as error:
     raise ImportError(f"train needs {error.name}: install this package with its `train` extra") from None
 
@@ -96,8 +96,7 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     config, tokenizer = load_config(options, saved), _tokenizer(options, args)
     lora, data = None if saved else _lora(options), Data(options, args, tokenizer, checkpoint)
     say(*data.counts())
-    if not options.skip_memory_check:
-        check_fits(options, config, args, args.per_device_train_batch_size * data.typical_length())
+    setting = fit_run(options, config, args, data)
 
     model = load_model(options, config, with_tower=data.has_images, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
@@ -110,6 +109,7 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
         set_seed(args.seed)
         _make_room(model, lora, tokenizer.convert_tokens_to_ids(options.special_tokens))
     trainer = _Trainer(model, args, data, processing_class=tokenizer, peft_config=lora)
+    trainer.add_callback(KeepActivations(setting.kept_layers or 0))
     say(f"Training {_trainable(trainer.model):,} parameters")
     trainer.train(checkpoint)
     trainer.finish()

@@ -96,7 +96,7 @@ class MoeShardModel(Mixin, PreTrainedModel):
         check_method(request.stored)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        if config.offload_experts and (launched_ranks() > 1 or kwargs.get("device_map") == "auto"):
+        if config.shard_options.offload_experts and (launched_ranks() > 1 or kwargs.get("device_map") == "auto"):
             raise ValueError("load: offload_experts is for one process, and one device that device_map names")
         if shards_at_load(config.shard_options):
             join(config.expert_parallel_size)

@@ -3,6 +3,8 @@
 import copy
 import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from ..formats import NF4, PackedFormat, Shape
 from ..models.checkpoints import expected_formats
 from ..models.checks import check_config
 from ..models.config import locate_gguf
+from ..models.documents import attends_by_document
 from ..models.loss import CHUNK_LOGITS
 from ..models.structure import (
     attention_linears,
@@ -26,6 +29,13 @@ RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
 SLACK = 1.15
 """What an allocator holds beyond the activations that are live."""
+HEADROOM = {"cpu": 0.95, "cuda": 0.9}
+"""The share of a budget that an estimate may fill. Those for a GPU have never been checked."""
+FOR_SPEED = {"cpu": 0.9, "cuda": 0.7}
+"""The same, where the memory would only save recomputation."""
+MEASURED_FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
+"""In another, a layer that could have been recomputed is counted three times."""
+_MOMENTS = {"^sgd|lomo": 0, "adafactor": 0.25, "lion|adagrad|rmsprop|free_sgd": 1, "ademamix": 3}
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,13 @@ class Setting:
     full_finetune: bool = False
     checkpointing: bool = True
     device: str = "cuda"
+    kept_layers: int | None = 0
+    """How many layers keep their activations in spite of checkpointing. None leaves it to `Planner.fit`."""
+    offload: bool | None = False
+    """Whether the experts are offloaded. None leaves it to `Planner.fit`."""
+    optim: str = "adamw_torch_fused"
+    trained_whole: tuple[str, ...] = ()
+    """PEFT's `modules_to_save`."""
 
 
 class Estimate(NamedTuple):
@@ -51,6 +68,8 @@ class Estimate(NamedTuple):
     """Bytes on each rank."""
     traffic: dict[str, float]
     """Bytes that each rank sends for one batch."""
+    offloaded: float
+    """Bytes of experts in host memory or in a file."""
 
     @property
     def peak(self) -> float:
@@ -98,16 +117,20 @@ class Planner:
         own_experts, others = size["experts"] / s.expert_parallel_size, size["dense"] + size["rest"]
         trained_experts = s.expert_rank * sum(e * (n + k) for e, n, k in self.shapes)
         trained_others = s.rank * sum(map(sum, self.attention))
+        whole = (module for name, module in self.model.named_modules() if name.endswith(s.trained_whole))
+        trained_others += sum(p.numel() for module in whole for p in module.parameters()) if s.trained_whole else 0
         if s.full_finetune:
             trained_experts, trained_others = self.values["experts"], self.values["dense"] + self.values["rest"]
         trained = (trained_experts + trained_others) / shards
-        # A gradient and Adam's two moments. ZeRO-3 and 16-bit weights add a master copy and a second gradient.
-        state = 20 if s.sharded else 18 if s.full_finetune and self.item == 2 else 12
+        # Beside a gradient, ZeRO-3 and 16-bit weights keep a master copy and a second gradient.
+        state = optimizer_bytes(s.optim) + (12 if s.sharded else 10 if s.full_finetune and self.item == 2 else 4)
+        offloaded = size["experts"] if s.offload else 0
+        resting = offloaded * max(0, 1 - 2 / len(self.experts))
         gathered = (
             2 * (own_experts + size["dense"]) / self.layers + size["rest"] + 12 * trained * replicas / self.layers
         )
         memory = {
-            "weights": sum(size.values()) / shards + (gathered if s.sharded else 0),
+            "weights": (sum(size.values()) - resting) / shards + (gathered if s.sharded else 0),
             "adapters": 0 if s.full_finetune else 4 * trained,
             "optimizer": state * trained,
             "activations": SLACK * self._activations(s),
@@ -122,7 +145,7 @@ class Planner:
             "weight gathers": 2 * (others * elsewhere + own_experts * among_replicas) if s.sharded else 0,
             "gradients": reduced if s.sharded else 2 * reduced,
         }
-        return Estimate(memory, traffic)
+        return Estimate(memory, traffic, offloaded)
 
     def _ranks_per_token(self, s: Setting) -> float:
         """How many other ranks a token is dispatched to, if experts are chosen evenly."""
@@ -141,29 +164,59 @@ class Planner:
         kept += 4 * (4 * s.rank + 2 * chosen * s.expert_rank + 8 * chosen + 2 * first.experts)
         kept += self.item * hidden * self._ranks_per_token(s)
         passing = self.item * chosen * (2 * hidden + first.outputs)
-        held = self.item * hidden * self.layers + kept if s.checkpointing else kept * self.layers
+        doubt, unrecomputed = 1 if self.text.model_type in MEASURED_FAMILIES else 3, s.kept_layers or 0
+        held = self.item * hidden * (self.layers - unrecomputed) + kept * max(1, doubt * unrecomputed)
+        held = held if s.checkpointing else kept * self.layers
         logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item
         parts = max(1, s.tokens // self.experts[0].part_tokens(chosen)) if s.device == "cpu" else 1
         return s.tokens * (held + passing / parts) + logits
 
-    def recommend(self, wanted: Setting, limit: float) -> Setting | None:
-        """The most exact format that fits, at the fullest rank, in the layout that sends least."""
-        formats: list[dict[str, Any]] = [{}]
+    def fit(self, s: Setting, budget: float) -> Setting | None:
+        """Decide what `s` leaves open, none of which changes the result: offload and recompute only what must be."""
+        for offload in (False, True) if s.offload is None else (s.offload,):
+            chosen = replace(s, offload=offload, kept_layers=s.kept_layers or 0)
+            if self.estimate(chosen).peak > HEADROOM[s.device] * budget:
+                continue
+            # Any other attention may keep the square of the length.
+            if s.kept_layers is None and attends_by_document(self.model, s.tokens):
+                faster = (replace(chosen, kept_layers=count) for count in range(self.layers, 0, -1))
+                return next((own for own in faster if self.estimate(own).peak <= FOR_SPEED[s.device] * budget), chosen)
+            return chosen
+        return None
+
+    def recommend(self, wanted: Setting, budget: float, host_memory: float) -> Setting | None:
+        """The first choice that fits, in the layout that sends least."""
+        for layouts in self._choices(wanted, host_memory):
+            if fitting := [s for layout in layouts if (s := self.fit(layout, budget))]:
+                return min(fitting, key=lambda s: sum(self.estimate(s).traffic.values()))
+        return None
+
+    def smallest(self, wanted: Setting) -> Setting:
+        choices = (s for layouts in self._choices(wanted, math.inf) for s in layouts)
+        return min(choices, key=lambda s: self.estimate(s).peak)
+
+    def _choices(self, wanted: Setting, host_memory: float) -> Iterator[list[Setting]]:
+        """Best first, each in all its layouts: the most exact format, then the same offloaded, then lower ranks."""
+        formats = [wanted]
         if not (self.is_packed or wanted.full_finetune):
             # Only what the user left open is changed.
             for name in ("expert_format", "dense_format"):
-                formats += [formats[-1] | {name: "nf4"}] if getattr(wanted, name) == "auto" else []
-            tightest = replace(wanted, **formats[-1])
-            if wanted.nf4_double_quant is None and "nf4" in (tightest.expert_format, tightest.dense_format):
-                formats.append(formats[-1] | {"nf4_double_quant": True})
+                change: dict[str, Any] = {name: "nf4"}
+                formats += [replace(formats[-1], **change)] if getattr(wanted, name) == "auto" else []
+            if wanted.nf4_double_quant is None and "nf4" in (formats[-1].expert_format, formats[-1].dense_format):
+                formats.append(replace(formats[-1], nf4_double_quant=True))
         sizes = [n for n in range(2, min(wanted.ranks, self.shapes[0].experts) + 1) if wanted.ranks % n == 0]
-        layouts = [
-            replace(wanted, sharded=False),
-            *(replace(wanted, sharded=True, expert_parallel_size=n) for n in sizes),
-        ]
-        lower = [formats[-1] | {"expert_rank": rank} for rank in (8, 4, 2) if rank < wanted.expert_rank]
-        for change in formats + lower:
-            fitting = [s for layout in layouts if self.estimate(s := replace(layout, **change)).peak <= limit]
-            if fitting:
-                return min(fitting, key=lambda s: sum(self.estimate(s).traffic.values()))
-        return None
+        # Experts that the host's memory can hold need not be read from a disk at each step.
+        hosted = sorted(formats, key=lambda s: max(self.estimate(replace(s, offload=True)).offloaded, host_memory))
+        for rank in [wanted.expert_rank, *(rank for rank in (8, 4, 2, 1) if rank < wanted.expert_rank)]:
+            for s in () if wanted.offload else formats if rank == wanted.expert_rank else formats[-1:]:
+                s = replace(s, expert_rank=rank, offload=False, sharded=False, expert_parallel_size=1)
+                yield [s, *(replace(s, sharded=True, expert_parallel_size=n) for n in sizes)]
+            for s in () if wanted.offload is False else hosted:
+                yield [replace(s, expert_rank=rank, offload=True)]
+
+
+def optimizer_bytes(name: str) -> float:
+    """The state that one of `TrainingArguments.optim`'s choices keeps for each trained value."""
+    moments = next((count for pattern, count in _MOMENTS.items() if re.search(pattern, name)), 2)
+    return moments * (1 if "8bit" in name else 0.5 if "4bit" in name else 4)

@@ -126,11 +126,14 @@ def _gate_and_up(shape: tuple[int, ...], gate: _Source, up: _Source) -> Entry:
         raise CheckpointError(f"load: {gate.part.name} is {first.type}, so {up.part.name} cannot be {second.type}")
     tops, bottoms = (source.data.reshape(*first.shape[: 1 + alternate], -1) for source in (gate, up))
 
+    in_place = same and first.path == second.path and distance > 0
+
     def read(wanted: slice) -> Tensor:
         top = tops[wanted]
-        if same and first.path == second.path and distance > 0:
+        if in_place:
             sizes, strides = (*top.shape[:-1], 2, top.shape[-1]), (*top.strides[:-1], distance, 1)
             return torch.from_numpy(np.lib.stride_tricks.as_strided(top, sizes, strides))
         return torch.from_numpy(np.concatenate([top, bottoms[wanted]], axis=-1)).flatten(1)
 
-    return _packed(shape, _format(first) if same else Joined(_format(first), _format(second)), read)
+    format = _format(first) if same else Joined(_format(first), _format(second))
+    return _packed(shape, format, read) if in_place else Entry(shape, read, format)
