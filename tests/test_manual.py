@@ -20,6 +20,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SNIPPET = re.compile(r"(?<!-->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     "README",
+    "docs/memory",
     *(f"docs/{name}" for name in ("fine-tuning", "data", "several-gpus", "formats", "gguf", "adapters", "decoding")),
 ]
 

@@ -1,4 +1,4 @@
-"""Files for the offloaded experts that a checkpoint does not hold as the model needs them: written once, then mapped."""
+"""Files for offloaded experts that a checkpoint does not hold as the model needs them: written once, then mapped."""
 
 import hashlib
 import logging

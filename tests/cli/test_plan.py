@@ -2,13 +2,13 @@ import json
 import shlex
 
 import pytest
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig, Trainer, TrainingArguments
 
 from hf_moe_shard import MoeShardConfig
 from hf_moe_shard.cli import main
 from hf_moe_shard.cli.arguments import parse
 from hf_moe_shard.training.planning import Planner, Setting
-from tests.families import adapt, load
+from tests.families import adapt, batch, load, tiny_tokenizer
 from tests.packers import quantize_checkpoint
 from tests.small_configs import published_config
 
@@ -37,10 +37,14 @@ def test_weights_and_adapters_are_what_a_load_holds(checkpoint):
     ("hardware", "expected"),
     [
         (["--gpus", "1", "--gpu-memory", "80"], {"expert_format": "auto", "expert_r": None}),
-        (["--gpus", "1", "--gpu-memory", "24GB"], {"expert_format": "nf4", "expert_r": 8}),
-        (["--gpu-memory", "24", "--expert_format", "nf4"], {"dense_format": "nf4", "expert_r": 8}),
+        (["--gpu-memory", "24GB", "--host_memory", "32"], {"expert_format": "nf4", "offload_experts": True}),
+        (["--gpu-memory", "24GB", "--host_memory", "128"], {"expert_format": "auto", "offload_experts": True}),
+        (["--gpu-memory", "24GB", "--host_memory", "16"], {"expert_format": "nf4", "offload_folder": "offload"}),
+        (["--gpu-memory", "24", "--offload_experts", "false"], {"dense_format": "nf4", "expert_r": 4}),
+        (["--gpu-memory", "8", "--host_memory", "32"], {"offload_experts": True, "offload_folder": None}),
+        (["--cpu", "--max_memory", "6GB"], {"offload_experts": True, "max_memory": 6, "expert_r": 2}),
         (
-            ["--gpu-memory", "32", "--dense_format", "float", "--base_id", "b"],
+            ["--gpu-memory", "40", "--dense_format", "float", "--base_id", "b"],
             {"expert_format": "nf4", "dense_format": "float", "base_id": "b"},
         ),
         (["--gpus", "8", "--gpu-memory", "24"], {"expert_format": "auto", "expert_parallel_size": 8}),
@@ -53,16 +57,57 @@ def test_the_suggested_command_parses(qwen3_30b, capsys, hardware, expected):
     assert options.items() >= (expected | {"model": qwen3_30b}).items()
 
 
-def test_what_cannot_fit_is_stopped_before_loading(qwen3_30b, tmp_path):
-    from tests.families import tiny_tokenizer
+def test_the_smallest_setting_is_shown_when_none_fits(qwen3_30b, capsys):
+    with pytest.raises(SystemExit, match="No setting fits 1 × 2 GiB"):
+        main(["plan", qwen3_30b, "--gpu-memory", "2048MB"])
+    shown = capsys.readouterr().out
+    assert "rank is lowered from 16 to 1" in shown and "--offload_experts" in shown
 
-    with pytest.raises(SystemExit, match="No setting fits 1 × 8 GiB"):
-        main(["plan", qwen3_30b, "--gpu-memory", "8"])
-    Qwen3MoeConfig(num_hidden_layers=48, num_experts=8192).save_pretrained(qwen3_30b)
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adagrad", "rmsprop"])
+def test_the_optimizers_state_is_what_it_keeps(checkpoint, tmp_path, optim):
+    model = adapt(load(checkpoint()))
+    trained = [p for p in model.parameters() if p.requires_grad]
+    kind, options = Trainer.get_optimizer_cls_and_kwargs(TrainingArguments(tmp_path, optim=optim))
+    optimizer = kind(trained, **options)
+    model(**batch()).loss.backward()
+    optimizer.step()
+    held = [*(p.grad for p in trained), *(x for state in optimizer.state.values() for x in state.values() if x.dim())]
+    planned = Planner(MoeShardConfig.from_pretrained(checkpoint())).estimate(
+        Setting(rank=4, expert_rank=4, optim=optim)
+    )
+    assert planned.memory["optimizer"] == sum(x.nbytes for x in held)
+
+
+def test_more_memory_never_means_more_offloading_or_recomputation(qwen3_30b):
+    planner = Planner(MoeShardConfig.from_pretrained(qwen3_30b))
+    wanted = Setting(expert_format="nf4", expert_rank=4, offload=None, kept_layers=None)
+    choices = {size: s for size in range(4, 80, 4) if (s := planner.fit(wanted, size * 2**30))}
+    assert all(planner.estimate(s).peak < size * 2**30 for size, s in choices.items())
+    ranked = [(not s.offload, s.kept_layers) for s in choices.values()]
+    assert ranked == sorted(ranked) and (ranked[0], ranked[-1]) == ((False, 1), (True, 48))
+
+
+def test_what_cannot_fit_is_stopped_with_the_nearest_command_that_does(qwen3_30b, tmp_path):
     tiny_tokenizer().save_pretrained(qwen3_30b)
-    (tmp_path / "data.csv").write_text("text\nhello")
+    (tmp_path / "data.csv").write_text("text\n" + "hello " * 300)
+    command = ["train", "--model", qwen3_30b, "--data", str(tmp_path / "data.csv"), "--output", str(tmp_path / "out")]
+    for flags, added in (
+        (["--max_memory", "6GB"], "--expert_r"),
+        (["--max_memory", "20GB"], "--gradient_accumulation_steps"),
+    ):
+        with pytest.raises(SystemExit, match="would not fit") as refusal:
+            main([*command, *flags, "--per_device_train_batch_size", "32"])
+        nearest = shlex.split(str(refusal.value).splitlines()[-1])[1:]
+        assert added in nearest and ("--expert_r" in nearest) == (added == "--expert_r")
+        # It gets as far as the weights, which this folder lacks.
+        with pytest.raises(SystemExit, match="safetensors"):
+            main(nearest)
+    with pytest.raises(SystemExit, match="safetensors"):
+        main([*command, "--max_memory", "1GB", "--skip_memory_check"])
+    Qwen3MoeConfig(num_hidden_layers=48, num_experts=8192).save_pretrained(qwen3_30b)
     with pytest.raises(SystemExit, match="would not fit"):
-        main(["train", "--model", qwen3_30b, "--data", str(tmp_path / "data.csv"), "--output", str(tmp_path / "out")])
+        main(command)
 
 
 def config_alone(folder, repo, **changes):
@@ -115,4 +160,12 @@ def test_plan_and_the_loader_refuse_alike_with_no_weights(tmp_path, changes, opt
 
 def test_nf4_is_not_suggested_for_a_width_that_it_cannot_hold(tmp_path):
     with pytest.raises(SystemExit, match="No setting fits"):
-        main(["plan", config_alone(tmp_path, "Qwen/Qwen3-30B-A3B", moe_intermediate_size=700), "--gpu-memory", "32"])
+        main(
+            [
+                "plan",
+                config_alone(tmp_path, "Qwen/Qwen3-30B-A3B", moe_intermediate_size=700),
+                "--gpu-memory",
+                "32",
+                "--offload_experts=no",
+            ]
+        )

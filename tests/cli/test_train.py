@@ -18,7 +18,9 @@ from trl import SFTConfig, SFTTrainer
 
 from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.cli import examples, main
+from hf_moe_shard.cli.progress import Progress
 from hf_moe_shard.data.tokens import Encoder
+from hf_moe_shard.training import planning
 from tests.data.chats import assistant, chat_tokenizer, template, user, write_rows
 from tests.families import VOCABULARY, load_stock, tiny_tokenizer
 from tests.ranks import free_port
@@ -65,9 +67,34 @@ def test_flags_override_yaml_and_the_run_resumes(command, tmp_path, checkpoint, 
     assert json.loads((tmp_path / "out/checkpoint-4/trainer_state.json").read_text())["global_step"] == 4
 
 
+def test_a_budget_changes_how_a_run_goes_and_not_what_it_saves(command, checkpoint, tmp_path, monkeypatch, caplog):
+    command[2], recomputed = checkpoint(num_hidden_layers=5), []
+    command += ["--max_steps", "2", "--lora_r", "1", "--lora_dropout", "0.1", "--offload_folder", str(tmp_path / "off")]
+    monkeypatch.setitem(planning.RUNTIME_BYTES, "cpu", 0)
+    monkeypatch.setattr(Progress, "on_step_begin", lambda *_, model, **__: recomputed.append(count(model)), False)
+
+    def count(model):
+        return sum(layer.gradient_checkpointing for layer in model.get_base_model().model.layers)
+
+    def run(name, *flags):
+        caplog.clear()
+        main([*command, "--output", str(tmp_path / name), *flags])
+        assert f"recomputing {recomputed[-1]} of 5 layers" in caplog.text
+        return "offloading" in caplog.text, recomputed[-1]
+
+    assert run("free") == (False, 0) and not (tmp_path / "off").exists()
+    assert run("told", "--gradient_checkpointing") == (False, 5)
+    offloads, layers = run("some", "--max_memory", "5MB")
+    assert not offloads and 0 < layers < 5
+    assert run("least", "--max_memory", "3MB")[0] and any((tmp_path / "off").iterdir())
+    for name in ("told", "some", "least"):
+        torch.testing.assert_close(read_weights(tmp_path / name), read_weights(tmp_path / "free"), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--offload_experts", "--full_finetune"], "cannot go with --full_finetune"),
         (["--learning_rat", "1"], "Unknown flags: --learning_rat"),
         (["--data", "absent.jsonl"], "No such file"),
         (["--resume"], "no checkpoint"),

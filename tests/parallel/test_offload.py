@@ -94,12 +94,9 @@ def _on_a_device(path, recomputation):
     return step.bytes_in / layer, token.bytes_in / layer, stand_in.held_bytes() - before
 
 
-@pytest.mark.parametrize(
-    "recomputation",
-    [None, {"every_n_layers": 2}, {"activation_checkpointing_kwargs": {"use_reentrant": True}}],
-    ids=["none", "some", "reentrant"],
-)
-def test_a_device_holds_two_layers_and_gives_the_resident_results(deep, recomputation):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_device_holds_two_layers_and_gives_the_resident_results(deep, reentrant):
+    recomputation = {"every_n_layers": 2, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     step, token, left = stand_in.run(_on_a_device, deep, recomputation)
     # Each layer comes once in each direction, but for the two at the turn. A token takes its 2 experts of 6.
     assert step < 2 * LAYERS + 0.1 and token == pytest.approx(LAYERS * 2 / 6, abs=0.1) and left == 0
