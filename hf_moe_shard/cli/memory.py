@@ -34,6 +34,8 @@ def fit_run(options: Namespace, config: Any, args: Any, data: Data) -> Setting:
     stated = any(re.match(r"--(no.)?(gradient|activation).checkpointing", word) for word in options.argv)
     # What a tower keeps is not estimated.
     wanted = setting_of(options, rows * longest, args.world_size, device, not (stated or data.has_images), **fields)
+    if torch.distributed.is_initialized() or options.engine != "auto":
+        wanted = replace(wanted, offload=bool(wanted.offload))
     if not (chosen := planner.fit(wanted, budget)):
         chosen = replace(wanted, offload=wanted.offload is not False, kept_layers=0)
         estimate = planner.estimate(chosen if options.max_memory else replace(chosen, tokens=rows * typical))
@@ -77,7 +79,8 @@ def _nearest(planner: Planner, wanted: Setting, budget: float, options: Namespac
     if parts > 1:
         flags["per_device_train_batch_size"] = rows // parts
         flags["gradient_accumulation_steps"] = args.gradient_accumulation_steps * parts
-    return f"The nearest command that fits is:\n{train_command(wanted.ranks, options.argv, flags)}"
+    words = [word.replace(args.hub_token, "TOKEN") if args.hub_token else word for word in options.argv]
+    return f"The nearest command that fits is:\n{train_command(wanted.ranks, words, flags)}"
 
 
 class KeepActivations(TrainerCallback):

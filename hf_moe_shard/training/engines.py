@@ -44,6 +44,8 @@ class Engine:
         # DataParallel would copy the packed model to each card at every step.
         GPU_COUNT.set(args, min(args.n_gpu, 1))
         self.base, self.name = base, _choose(base, args)
+        if base.config.offload_experts and torch.distributed.is_initialized():
+            raise ValueError("offload_experts is for one process: start it without torchrun or accelerate launch")
         if self.name and not args.accelerator_config.even_batches:
             raise ValueError("even_batches=False would leave some ranks of a sharded model waiting for the others")
         if self.name and (args.auto_find_batch_size or args.bf16_full_eval or args.fp16_full_eval):

@@ -19,6 +19,8 @@ from hf_moe_shard.models.structure import experts_of
 from hf_moe_shard.parallel.pages import page_in, page_out
 from tests import stand_in
 from tests.families import adapt, batch, load, logits_of
+from tests.gguf_files import wide, write_gguf
+from tests.packers import quantize_checkpoint
 
 LAYERS = 5
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -66,6 +68,35 @@ def test_a_job_on_a_cpu_equals_the_resident_one(checkpoint, tmp_path, family, ex
     offloaded = load(path, expert_format=expert_format, offload_experts=True, offload_folder=tmp_path)
     assert_same(job(copy.deepcopy(offloaded)), expected := job(load(path, expert_format=expert_format)))
     assert_same(job(offloaded, {"every_n_layers": 1}), expected)
+
+
+def _stored_formats(sources, folder):
+    """Whether each had to be written to the folder."""
+    written = []
+    for index, (path, options) in enumerate(sources):
+        for device in ("cpu", stand_in.DEVICE):
+            results = []
+            for offload in ({}, {"offload_experts": True, "offload_folder": folder / str(index)}):
+                config = MoeShardConfig.from_pretrained(path, **options, **offload)
+                model = AutoModelForCausalLM.from_pretrained(path, config=config, device_map={"": device})
+                torch.manual_seed(0)
+                model = adapt(model)
+                ids = batch(1)["input_ids"].to(device)
+                model(ids, labels=ids).loss.backward()
+                grads = [p.grad.cpu() for p in model.parameters() if p.requires_grad]
+                results.append([*grads, model.generate(ids, max_new_tokens=2, do_sample=False).cpu()])
+            assert_same(*results)
+        written.append((folder / str(index)).exists())
+    return written
+
+
+def test_stored_formats_on_both_devices(checkpoint, tmp_path):
+    source, gguf = checkpoint(**wide("qwen3_moe")), {"gguf_file": "model.gguf"}
+    write_gguf(source, tmp_path / "same")
+    write_gguf(source, tmp_path / "mixed", {"ffn_up_exps": "Q6_K"})
+    awq, _ = quantize_checkpoint(checkpoint(), tmp_path, "awq")
+    sources = [(tmp_path / "same", gguf), (tmp_path / "mixed", gguf), (awq, {})]
+    assert stand_in.run(_stored_formats, sources, tmp_path / "offload") == [False, True, True]
 
 
 def _on_a_device(path, recomputation):
