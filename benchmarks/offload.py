@@ -2,7 +2,7 @@
 
     python -m benchmarks.offload --model qwen3.gguf --expert_r 4 --max_memory 6GB
 
-Flags are `train`'s, over these defaults: three steps of 1,024 tokens, a new output folder, and no checkpoint.
+Flags are `train`'s, over these defaults: three steps of 1,024 tokens, and a temporary output folder.
 """
 
 import hashlib
@@ -42,9 +42,7 @@ def main(flags):
     with tempfile.TemporaryDirectory() as folder:
         data, output = Path(folder, "data.jsonl"), Path(folder, "adapter")
         data.write_text("\n".join(json.dumps({"text": MANUAL[at : at + 20_000]}) for at in range(0, 320_000, 20_000)))
-        defaults = (
-            "--max_steps 3 --max_length 1024 --per_device_train_batch_size 1 --logging_steps 1 --save_strategy no"
-        )
+        defaults = "--max_steps 3 --max_length 1024 --per_device_train_batch_size 1 --logging_steps 1"
         command(["train", "--data", str(data), "--output", str(output), *defaults.split(), *flags])
         print(f"peak resident {counters()['VmHWM'] / 2**20:.2f} GiB; private at a step {max(private) / 2**20:.2f} GiB")
         with (output / "adapter_model.safetensors").open("rb") as file:

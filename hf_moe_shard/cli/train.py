@@ -21,6 +21,7 @@ from ..models.documents import attends_by_document, packing_obstacle
 from ..parallel.tensors import expert_parameters, local_shape
 from ..training import MoeTrainerMixin
 from .loading import add_end_tokens, attach, load_config, load_model, load_tokenizer
+from .plan import fit_run
 from .progress import Progress
 
 try:
@@ -28,7 +29,6 @@ try:
     from trl import SFTConfig, SFTTrainer
 
     from .examples import Data, say
-    from .memory import KeepActivations, fit_run
 except ModuleNotFoundError as error:
     raise ImportError(f"train needs {error.name}: install this package with its `train` extra") from None
 
@@ -96,7 +96,8 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
     config, tokenizer = load_config(options, saved), _tokenizer(options, args)
     lora, data = None if saved else _lora(options), Data(options, args, tokenizer, checkpoint)
     say(*data.counts())
-    setting = fit_run(options, config, args, data)
+    setting, summary = fit_run(options, config, args, data)
+    say(summary)
 
     model = load_model(options, config, with_tower=data.has_images, device_map=args.device)
     if not any(flag.replace("-", "_").startswith(("__padding_free", "__no_padding_free")) for flag in flags):
@@ -109,7 +110,7 @@ def _train(options: Namespace, args: Any, flags: tuple[str, ...]) -> None:
         set_seed(args.seed)
         _make_room(model, lora, tokenizer.convert_tokens_to_ids(options.special_tokens))
     trainer = _Trainer(model, args, data, processing_class=tokenizer, peft_config=lora)
-    trainer.add_callback(KeepActivations(setting.kept_layers or 0))
+    trainer.kept_layers = setting.kept_layers or 0
     say(f"Training {_trainable(trainer.model):,} parameters")
     trainer.train(checkpoint)
     trainer.finish()
@@ -160,6 +161,7 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
         hub_private_repo=True,
         completion_only_loss=True,
         eval_packing=False,
+        per_device_eval_batch_size=None,
     )
     parser._option_string_actions["--max_length"].type = _length
     args, unknown = parser.parse_args_into_dataclasses(
@@ -167,6 +169,7 @@ def _training_arguments(options: Namespace, flags: tuple[str, ...]) -> Any:
     )
     if unknown:
         raise ValueError(f"Unknown flags: {' '.join(unknown)}")
+    args.per_device_eval_batch_size = args.per_device_eval_batch_size or min(8, args.per_device_train_batch_size)
     # The data comes tokenized, and the collator needs its images.
     args.dataset_kwargs, args.remove_unused_columns = {"skip_prepare_dataset": True}, False
     return args

@@ -58,8 +58,6 @@ class Options:
             raise ValueError(f"engine must be 'auto', 'zero3' or 'fsdp2', not {self.engine!r}")
         if self.base_id is not None and not self.base_id.strip():
             raise ValueError("base_id must not be empty")
-        if self.offload_experts and (self.expert_parallel_size > 1 or self.engine != "auto"):
-            raise ValueError("offload_experts is for one process: it cannot go with expert_parallel_size or an engine")
 
     @property
     def nf4_options(self) -> dict[str, Any]:

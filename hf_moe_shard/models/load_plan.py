@@ -8,7 +8,6 @@ import torch
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from ..experts import Experts
 from ..parallel.offload import offload
 from ..upstream.transformers import SAVED_CONVERSIONS
 from .base_id import sample_of
@@ -46,7 +45,9 @@ class LoadPlan(HfQuantizer):
         """Check the empty model against the files, and give it its packed sizes, before devices are assigned."""
         request, config = self.quantization_config, model.config
         paths, stored = list(request.gguf_paths or checkpoint_files or ()), request.stored
-        self.folder = OffloadFolder(config, paths, stored) if config.shard_options.offload_experts else None
+        self.folder = OffloadFolder(config, paths, stored) if config.offload_experts else None
+        offloaded = experts_of(model) if self.folder else {}
+        self.hosted = {f"{prefix}.{name}" for prefix, experts in offloaded.items() for name in experts.layouts}
         self.entries = open_checkpoint(model, paths, {"quant_method": gguf.METHOD} if request.gguf_paths else stored)
         formats = choose_formats(model, config.shard_options, self.entries)
         self.report = check_entries(model, self.entries, model.trains_new_head)
@@ -70,26 +71,17 @@ class LoadPlan(HfQuantizer):
         if "disk" in (device_map or {}).values():
             raise ValueError("load: hf_moe_shard cannot offload weights to disk; pack them, or use more devices")
         self.device_map = device_map or {"": model.sharding.ranks.device if model.sharding else "cpu"}
-        self.dtypes = dtypes
+        self.dtypes, devices = dtypes, set(map(torch.device, self.device_map.values() if self.hosted else ()))
+        if len(devices) > 1:
+            raise ValueError("load: offload_experts computes on one device: name it in device_map")
         if self.quantization_config.reads_weights:
-            self._offload(model) if self.folder else fill(model, self.entries, self._place)
+            on_disk = self.hosted and (model.config.offload_folder or devices.pop().type == "cpu")
+            fill(model, self.entries, self._place, folder=self.folder if on_disk else None)
+            if self.hosted:
+                offload(experts_of(model).values())
             del self.entries
         else:
             model.load_plan = self
-
-    def _offload(self, model: Any) -> None:
-        """Fill the model, with its experts' matrices on the host."""
-        if len(devices := {torch.device(device) for device in self.device_map.values()}) > 1:
-            raise ValueError("load: offload_experts computes on one device: name it in device_map")
-        hosted = {name for name, module, _ in stored_matrices(model) if isinstance(module, Experts)}
-
-        def place(name: str, dtype: Any) -> tuple[Any, Any]:
-            device, dtype = self._place(name, dtype)
-            return "cpu" if name in hosted else device, dtype
-
-        on_disk = model.config.offload_folder or devices.pop().type == "cpu"
-        fill(model, self.entries, place, folder=self.folder if on_disk else None)
-        offload(experts_of(model).values())
 
     def read(self, model: Any, names: Iterable[str]) -> None:
         """Fill these tensors of a model from `without_weights`. They are copied, so that freeing them frees memory."""
@@ -98,7 +90,8 @@ class LoadPlan(HfQuantizer):
 
     def _place(self, name: str, dtype: Any) -> tuple[Any, Any]:
         wider = (wide for pattern, wide in self.dtypes.items() if dtype.is_floating_point and re.search(pattern, name))
-        return get_device(self.device_map, name, valid_torch_device=True), next(wider, dtype)
+        device = "cpu" if name in self.hosted else get_device(self.device_map, name, valid_torch_device=True)
+        return device, next(wider, dtype)
 
     def postprocess_model(self, model: Any, **unused: Any) -> None:
         """Leave a packed model describing its formats, and a float one like any stock model."""

@@ -13,7 +13,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..experts.derived import Mixin
 from ..files import staged
-from ..parallel import Collection, Sharding, Whole, is_first_rank, launched_ranks, together
+from ..parallel import Collection, Sharding, Whole, is_first_rank, together
 from ..parallel.ranks import join
 from ..upstream.transformers import LOAD_WEIGHTS
 from .base_id import default_base_id
@@ -58,10 +58,8 @@ class MoeShardModel(Mixin, PreTrainedModel):
         if has_towers(self):
             self.get_decoder().register_forward_pre_hook(encode_borrowed, with_kwargs=True)
         if not any(parameter.is_meta for parameter in self.parameters()):
-            if self.config.shard_options.offload_experts:
-                raise ValueError("load: offload_experts needs from_pretrained, whose files the experts rest in")
-            if self.config.shard_options.expert_parallel_size > 1:
-                raise ValueError("load: expert_parallel_size needs from_pretrained, so that all ranks hold one model")
+            if self.config.shard_options.expert_parallel_size > 1 or self.config.offload_experts:
+                raise ValueError("load: expert_parallel_size and offload_experts need from_pretrained")
             if formats := choose_formats(self, self.config.shard_options, {}):
                 pack_in_place(self, formats)
                 LoadPlan(LoadRequest(source=self.name_or_path)).postprocess_model(self)
@@ -96,9 +94,9 @@ class MoeShardModel(Mixin, PreTrainedModel):
         check_method(request.stored)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        if config.shard_options.offload_experts and (launched_ranks() > 1 or kwargs.get("device_map") == "auto"):
-            raise ValueError("load: offload_experts is for one process, and one device that device_map names")
         if shards_at_load(config.shard_options):
+            if config.offload_experts:
+                raise ValueError("load: offload_experts cannot go with expert_parallel_size, ZeRO-3 or FSDP2")
             join(config.expert_parallel_size)
             given = kwargs.pop("device_map", None)
             if given == "auto" or (isinstance(given, dict) and len(set(given.values())) > 1):

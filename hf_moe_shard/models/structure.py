@@ -59,7 +59,7 @@ def body_linears(model: nn.Module) -> list[str]:
     return [name for name in names if name not in routers and model.get_submodule(name).out_features != 1]
 
 
-def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+def layers_of(model: nn.Module) -> dict[str, Any]:
     """The repeated blocks: the members of each outermost module list with experts in it, so not a vision tower's."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():

@@ -25,7 +25,7 @@ from ..models.structure import (
     layers_of,
 )
 
-RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1.0e9}
+RUNTIME_BYTES = {"cpu": 0.9e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
 SLACK = 1.15
 """What an allocator holds beyond the activations that are live."""
@@ -61,6 +61,7 @@ class Setting:
     optim: str = "adamw_torch_fused"
     trained_whole: tuple[str, ...] = ()
     """PEFT's `modules_to_save`."""
+    dropout: bool = False
 
 
 class Estimate(NamedTuple):
@@ -163,6 +164,7 @@ class Planner:
         kept = self.item * (4 * hidden + attention + normed + queries + shared + chosen * (first.outputs + down.inputs))
         kept += 4 * (4 * s.rank + 2 * chosen * s.expert_rank + 8 * chosen + 2 * first.experts)
         kept += self.item * hidden * self._ranks_per_token(s)
+        kept += self.item * (4 * hidden + queries + chosen * down.inputs) if s.dropout else 0
         passing = self.item * chosen * (2 * hidden + first.outputs)
         doubt, unrecomputed = 1 if self.text.model_type in MEASURED_FAMILIES else 3, s.kept_layers or 0
         held = self.item * hidden * (self.layers - unrecomputed) + kept * max(1, doubt * unrecomputed)

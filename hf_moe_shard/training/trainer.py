@@ -22,6 +22,7 @@ from ..adapters.hub import UploadError
 from ..adapters.tuner import cast_packed_factors
 from ..files import owning, staged
 from ..models.language_model import LanguageModel
+from ..models.structure import layers_of
 from ..parallel import fsdp2, together
 from ..upstream import transformers as hooks
 from . import checkpoints, resuming
@@ -42,9 +43,11 @@ class MoeTrainerMixin(Trainer):
     Attributes:
         use_chunked_loss: Set False on your class to keep `SFTTrainer`'s own head, which is slower but also logs
             entropy and token accuracy.
+        kept_layers: With gradient checkpointing, this many of the last layers keep their activations all the same.
     """
 
     use_chunked_loss = True
+    kept_layers = 0
     args: Any
     gather_function: Callable
     hub_model_id: str | None
@@ -111,6 +114,8 @@ class MoeTrainerMixin(Trainer):
         run = resuming.check_resumable(self, checkpoint) if checkpoint else {}
         if checkpoint and self.engine.name == "zero3":
             resuming.load_weights(self.model, checkpoint, resuming=True)
+        for layer in [*layers_of(base_of(self.model)).values()][::-1][: self.kept_layers]:
+            layer.gradient_checkpointing = False
         self.engine.start(self)
         prepared = stock(max_steps, train_dataloader, None)
         # Not in `create_optimizer`, which users override.

@@ -36,7 +36,7 @@ def test_weights_and_adapters_are_what_a_load_holds(checkpoint):
 @pytest.mark.parametrize(
     ("hardware", "expected"),
     [
-        (["--gpus", "1", "--gpu-memory", "80"], {"expert_format": "auto", "expert_r": None}),
+        (["--gpus", "1", "--gpu-memory", "80"], {"expert_format": "auto", "expert_r": 16}),
         (["--gpu-memory", "24GB", "--host_memory", "32"], {"expert_format": "nf4", "offload_experts": True}),
         (["--gpu-memory", "24GB", "--host_memory", "128"], {"expert_format": "auto", "offload_experts": True}),
         (["--gpu-memory", "24GB", "--host_memory", "16"], {"expert_format": "nf4", "offload_folder": "offload"}),

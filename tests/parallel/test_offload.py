@@ -216,9 +216,6 @@ def test_an_offloaded_model_saves_whole_and_is_then_mapped_as_it_is(deep, tmp_pa
 
 def test_what_it_cannot_do_is_refused_by_name(deep, tmp_path, monkeypatch):
     options = {"offload_experts": True, "offload_folder": tmp_path}
-    for other in ({"expert_parallel_size": 2}, {"engine": "fsdp2"}):
-        with pytest.raises(ValueError, match="offload_experts"):
-            load(deep, **options | other)
     with pytest.raises(ValueError, match="offload_experts keeps the experts frozen"):
         load(deep, **options).requires_grad_(True)(**batch())
     model = adapt(load(deep, **options))
@@ -226,5 +223,6 @@ def test_what_it_cannot_do_is_refused_by_name(deep, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="An offloaded model cannot be merged"):
             merge()
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="offload_experts is for one process"):
-        load(deep, **options)
+    for other in ({"expert_parallel_size": 2}, {"engine": "fsdp2"}):
+        with pytest.raises(ValueError, match="offload_experts cannot go with expert_parallel_size"):
+            load(deep, **options | other)
