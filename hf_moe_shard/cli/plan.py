@@ -32,13 +32,12 @@ def run(options: Namespace) -> None:
     device, ranks = ("cpu", 1) if options.cpu or not options.gpus else ("cuda", options.gpus)
     if device == "cuda" and not options.max_memory:
         raise ValueError("Give each GPU's memory, as in --gpu_memory 24, or plan for this machine with --cpu")
-    planner, asked = _planner(options, load_config(options)), options.gradient_checkpointing
+    planner, asked = Planner(load_config(options), options.dtype), options.gradient_checkpointing
     wanted = _setting(options, options.batch_size * options.max_length, ranks, device, may_keep=asked is None)
     wanted = replace(wanted, optim=OptimizerNames(options.optim).value, checkpointing=asked is not False)
-    budget = _budget(options, torch.device(device))
+    budget = GIB * options.max_memory if options.max_memory else _free()
     host = HOST_SHARE * (GIB * options.host_memory if options.host_memory else psutil.virtual_memory().total)
-    chosen = planner.recommend(wanted, budget, host)
-    s = chosen or planner.smallest(wanted)
+    s = planner.recommend(wanted, budget, host)
     layout = f"experts over {s.expert_parallel_size}, all sharded by ZeRO-3" if s.sharded else "none sharded"
     billions, estimate = sum(planner.values.values()) / 1e9, planner.estimate(s)
     print(f"{billions:.1f}B parameters; {s.ranks} rank(s), {layout}; {s.tokens:,} tokens a batch")
@@ -59,13 +58,14 @@ def run(options: Namespace) -> None:
         "max_memory": device == "cpu" and options.max_memory and f"{options.max_memory:g}GB",
     }
     print(f"\n{_table(estimate)}\n\n{_command(ranks, ['train'], flags)}")
-    if not chosen:
+    if not planner.fit(s, budget):
         raise MemoryError(f"No setting fits {ranks} × {budget / GIB:.3g} GiB, and above is the smallest")
 
 
 def fit_run(options: Namespace, config: Any, args: Any, data: Any) -> tuple[Setting, str]:
     """What `train` does about memory, chosen for its longest batch, and a summary. Sets the config's offloading."""
-    planner, budget, (typical, longest) = _planner(options, config), _budget(options, args.device), data.row_lengths()
+    planner, (typical, longest) = Planner(config, options.dtype), data.row_lengths()
+    budget = GIB * options.max_memory if options.max_memory else _free(args.device)
     rows, device = args.per_device_train_batch_size, "cpu" if args.device.type == "cpu" else "cuda"
     stated = any(re.match(r"--(no.)?(gradient|activation).checkpointing", word) for word in options.argv)
     wanted = replace(
@@ -91,7 +91,7 @@ def fit_run(options: Namespace, config: Any, args: Any, data: Any) -> tuple[Sett
                 f"--skip_memory_check tries it anyway. {_nearest(planner, wanted, budget, options, args)}"
             )
     config.offload_experts = bool(chosen.offload)
-    if planner.estimate(chosen).offloaded > HOST_SHARE * _free_ram():
+    if planner.estimate(chosen).offloaded > HOST_SHARE * _free():
         config.offload_folder = config.offload_folder or DEFAULT_FOLDER
     return chosen, _summary(planner, chosen)
 
@@ -102,8 +102,8 @@ def _nearest(planner: Planner, wanted: Setting, budget: float, options: Namespac
     for parts in (count for count in range(1, rows + 1) if rows % count == 0):
         if found := planner.fit(smaller := replace(wanted, tokens=wanted.tokens // parts), budget):
             break
-    found = found or planner.recommend(smaller, budget, HOST_SHARE * _free_ram())
-    if not found or (options.adapter and found.expert_rank != wanted.expert_rank):
+    found = found or planner.recommend(smaller, budget, HOST_SHARE * _free())
+    if not planner.fit(found, budget) or (options.adapter and found.expert_rank != wanted.expert_rank):
         return "No format or rank fits: lower --max_length, or add memory."
     flags = {name: value for name, value in _flags(found).items() if value != _flags(wanted)[name]}
     if parts > 1:
@@ -113,14 +113,10 @@ def _nearest(planner: Planner, wanted: Setting, budget: float, options: Namespac
     return f"The nearest command that fits is:\n{_command(wanted.ranks, words, flags)}"
 
 
-def _budget(options: Namespace, device: torch.device) -> float:
-    if options.max_memory:
-        return GIB * options.max_memory
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _free_ram()
-
-
-def _free_ram() -> float:
-    """This rank's share of what the process holds and could still take, within a container's limit."""
+def _free(device: torch.device | None = None) -> float:
+    """On a CPU, this rank's share of what the process holds and could still take, within a container's limit."""
+    if device and device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -128,21 +124,15 @@ def _free_ram() -> float:
     return free / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def _planner(options: Namespace, config: Any) -> Planner:
-    return Planner(config, None if options.dtype == "auto" else getattr(torch, options.dtype))
-
-
 def _setting(options: Namespace, tokens: int, ranks: int, device: str, may_keep: bool) -> Setting:
     """With `may_keep`, layers may keep their activations. Ranks choose nothing, as they could disagree."""
     alone, trains_all = ranks == 1 and not torch.distributed.is_initialized(), bool(options.full_finetune)
     if options.offload_experts and (trains_all or not alone):
         raise ValueError("--offload_experts is for one process, and cannot go with --full_finetune")
-    given = {name: getattr(options, name) for name in FORMAT_FLAGS}
+    given = {name: getattr(options, name) for name in FORMAT_FLAGS} | {"device": device}
     given |= {"rank": options.lora_r, "expert_rank": options.expert_r or options.lora_r, "full_finetune": trains_all}
     offload = options.offload_experts if alone and not trains_all else False
-    return Setting(
-        tokens, ranks, device=device, offload=offload, kept_layers=None if may_keep and alone else 0, **given
-    )
+    return Setting(tokens, ranks, offload=offload, kept_layers=None if may_keep and alone else 0, **given)
 
 
 def _summary(planner: Planner, s: Setting) -> str:

@@ -1,8 +1,12 @@
-"""Large CPU tensors."""
+"""The pages of large CPU tensors: asking for them, and handing them back. Only Linux takes this advice."""
 
 import ctypes
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from mmap import PAGESIZE
+from typing import Any
 
 import numpy as np
 import psutil
@@ -10,31 +14,54 @@ import torch
 from torch import Tensor
 
 _HUGE_BYTES, _SLACK_BYTES = 4 << 20, 128 << 20
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_DONT_NEED, _HUGE_PAGE, _POPULATE_READ = 4, 14, 22
+_LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _most_needed = 0
 
 
 def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """NumPy asks the kernel for huge pages and torch does not; faulting in small ones costs a tenth of a step."""
+    global _most_needed
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    _release_holes()
+    # glibc keeps each layer's freed temporaries, between small blocks that outlive them, and cannot reuse them all.
+    # They are handed back only when they would raise the process's peak, so most of a step pays nothing.
+    if hasattr(_LIBC, "malloc_trim") and _private_bytes() > _most_needed + _SLACK_BYTES:
+        _LIBC.malloc_trim(0)
+        _most_needed = max(_most_needed, _private_bytes())
     memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, shape)  # type: ignore[call-overload]
 
 
-def _release_holes() -> None:
-    """glibc keeps each layer's freed temporaries between the small blocks that outlive them, and cannot reuse them all.
-
-    They are handed back only when they would raise the process's peak, so most of a step pays nothing.
-    """
-    global _most_needed
-    if _trim and _private_bytes() > _most_needed + _SLACK_BYTES:
-        _trim(0)
-        _most_needed = max(_most_needed, _private_bytes())
-
-
 def _private_bytes() -> int:
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+    return (memory := psutil.Process().memory_info()).rss - memory.shared
+
+
+def page_in(mapped: Tensor) -> None:
+    for pages in _page_ranges(mapped):
+        # In huge pages, a file is read several times as fast, and is mapped and unmapped at almost no cost.
+        _advise(pages, _HUGE_PAGE)
+        _advise(pages, _POPULATE_READ)
+
+
+def page_out(mapped: Tensor) -> None:
+    """The pages stay in the system's cache while it has room. If any was written to, or has no file, all are kept."""
+    for pages in _page_ranges(mapped):
+        with suppress(OSError):
+            # The top three bits of a page's entry: it is present, it is swapped, it is a file's.
+            states = np.fromfile("/proc/self/pagemap", np.uint64, len(pages), offset=8 * pages.start) >> 61
+            if len(states) == len(pages) and not ((states != 0) & (states & 1 == 0)).any():
+                _advise(pages, _DONT_NEED)
+
+
+def _page_ranges(tensor: Tensor) -> Iterator[range]:
+    """The pages that hold nothing else. A GGUF file's gate and up are two runs of bytes."""
+    for part in [tensor] if tensor.is_contiguous() else tensor.unbind(-2):
+        if _LIBC and part.is_contiguous():
+            yield range(-(-part.data_ptr() // PAGESIZE), (part.data_ptr() + part.nbytes) // PAGESIZE)
+
+
+def _advise(pages: range, advice: int) -> None:
+    # Unlike `mmap.madvise`, this releases the GIL. Advice that the kernel does not know changes no value.
+    _LIBC.madvise(ctypes.c_void_p(pages.start * PAGESIZE), ctypes.c_size_t(len(pages) * PAGESIZE), advice)

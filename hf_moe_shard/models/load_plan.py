@@ -77,8 +77,7 @@ class LoadPlan(HfQuantizer):
         if self.quantization_config.reads_weights:
             on_disk = self.hosted and (model.config.offload_folder or devices.pop().type == "cpu")
             fill(model, self.entries, self._place, folder=self.folder if on_disk else None)
-            if self.hosted:
-                offload(experts_of(model).values())
+            offload(experts_of(model).values() if self.hosted else ())
             del self.entries
         else:
             model.load_plan = self

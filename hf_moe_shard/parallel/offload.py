@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ..experts import Experts
 from ..experts.derived import derive
+from ..kernels.memory import page_in, page_out
 from ..upstream.torch import APPLY_TO_TENSORS, AUTOGRAD_ENGINE
 from . import resting
-from .pages import page_in, page_out
 
 
 class Window:
@@ -54,7 +54,7 @@ class Window:
 
 
 def _fetch(matrices: list[Tensor], device: torch.device, chosen: list[int] | None) -> Future[list[Tensor]]:
-    """In a thread, since reading a file, or copying from memory that is not pinned, blocks the caller."""
+    """In a thread, as reading a file or copying unpinned memory blocks. A lasting one would not survive a fork."""
     fetched, stream = matrices, torch.Stream(device)
     if device.type != "cpu":
         # Allocated for the stream that computes, which may not have finished with that memory yet.
@@ -72,16 +72,12 @@ def _fetch(matrices: list[Tensor], device: torch.device, chosen: list[int] | Non
                 page_in(source)
         return fetched
 
-    worker = ThreadPoolExecutor(1)
-    future = worker.submit(fill)
-    worker.shutdown(wait=False)
-    return future
+    return ThreadPoolExecutor(1).submit(fill)
 
 
 class OffloadedExperts(Experts):
     window: Window
     place: int
-    """Its number in the window."""
 
     @torch.compiler.disable
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, *args: Any, **kwargs: Any) -> Tensor:

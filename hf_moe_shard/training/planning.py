@@ -17,13 +17,7 @@ from ..models.checks import check_config
 from ..models.config import locate_gguf
 from ..models.documents import attends_by_document
 from ..models.loss import CHUNK_LOGITS
-from ..models.structure import (
-    attention_linears,
-    body_linears,
-    experts_of,
-    experts_per_token,
-    layers_of,
-)
+from ..models.structure import attention_linears, body_linears, experts_of, experts_per_token, layers_of
 
 RUNTIME_BYTES = {"cpu": 0.9e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
@@ -35,7 +29,8 @@ FOR_SPEED = {"cpu": 0.9, "cuda": 0.7}
 """The same, where the memory would only save recomputation."""
 MEASURED_FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
 """In another, a layer that could have been recomputed is counted three times."""
-_MOMENTS = {"^sgd|lomo": 0, "adafactor": 0.25, "lion|adagrad|rmsprop|free_sgd": 1, "ademamix": 3}
+MOMENTS = {"^sgd|lomo": 0, "adafactor": 0.25, "lion|adagrad|rmsprop|free_sgd": 1, "ademamix": 3}
+"""What an optimizer keeps for each trained value, by a pattern of its name, if not Adam's two."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +73,18 @@ class Estimate(NamedTuple):
 
 
 class Planner:
-    def __init__(self, config: Any, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, config: Any, dtype: str = "auto") -> None:
         with torch.device("meta"):
             self.model = model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         check_config(model, config.stored_quantization)
         self.text, self.chosen = config.get_text_config(), experts_per_token(config)
         unstated = torch.bfloat16 if config.gguf_file else torch.float32
-        self.item = (dtype or config.dtype or self.text.dtype or unstated).itemsize
+        self.item = (getattr(torch, dtype, None) or config.dtype or self.text.dtype or unstated).itemsize
         self.experts, self.layers = list(experts_of(model).values()), len(layers_of(model))
         self.shapes = [shape for module in self.experts for _, shape in module.layouts.values()]
         self.attention = [model.get_submodule(name).weight.shape for name in attention_linears(model)]
         dense = [Shape(1, *model.get_submodule(name).weight.shape) for name in body_linears(model)]
+        self.own_values = {name: sum(p.numel() for p in part.parameters()) for name, part in model.named_modules()}
         self.matrices = {"experts": self.shapes, "dense": dense}
         self.values = {part: sum(map(math.prod, shapes)) for part, shapes in self.matrices.items()}
         self.values["rest"] = model.num_parameters() - sum(self.values.values())
@@ -118,20 +114,21 @@ class Planner:
         own_experts, others = size["experts"] / s.expert_parallel_size, size["dense"] + size["rest"]
         trained_experts = s.expert_rank * sum(e * (n + k) for e, n, k in self.shapes)
         trained_others = s.rank * sum(map(sum, self.attention))
-        whole = (module for name, module in self.model.named_modules() if name.endswith(s.trained_whole))
-        trained_others += sum(p.numel() for module in whole for p in module.parameters()) if s.trained_whole else 0
+        trained_others += sum(size for name, size in self.own_values.items() if name.endswith(s.trained_whole))
         if s.full_finetune:
             trained_experts, trained_others = self.values["experts"], self.values["dense"] + self.values["rest"]
         trained = (trained_experts + trained_others) / shards
+        moments = next((count for pattern, count in MOMENTS.items() if re.search(pattern, s.optim)), 2)
+        state = moments * (1 if "8bit" in s.optim else 0.5 if "4bit" in s.optim else 4)
         # Beside a gradient, ZeRO-3 and 16-bit weights keep a master copy and a second gradient.
-        state = optimizer_bytes(s.optim) + (12 if s.sharded else 10 if s.full_finetune and self.item == 2 else 4)
+        state += 12 if s.sharded else 10 if s.full_finetune and self.item == 2 else 4
         offloaded = size["experts"] if s.offload else 0
-        resting = offloaded * max(0, 1 - 2 / len(self.experts))
+        size["experts"] *= min(1, 2 / len(self.experts)) if s.offload else 1
         gathered = (
             2 * (own_experts + size["dense"]) / self.layers + size["rest"] + 12 * trained * replicas / self.layers
         )
         memory = {
-            "weights": (sum(size.values()) - resting) / shards + (gathered if s.sharded else 0),
+            "weights": sum(size.values()) / shards + (gathered if s.sharded else 0),
             "adapters": 0 if s.full_finetune else 4 * trained,
             "optimizer": state * trained,
             "activations": SLACK * self._activations(s),
@@ -158,7 +155,7 @@ class Planner:
         (first, down), chosen, hidden = self.shapes[:2], self.chosen, self.text.hidden_size
         attention = sum(outputs for outputs, _ in self.attention) / self.layers - hidden
         queries = self.attention[0][0] if self.attention else 0
-        normed = attention if any("q_norm" in name for name, _ in self.model.named_modules()) else 0
+        normed = attention if any("q_norm" in name for name in self.own_values) else 0
         shared = (self.values["dense"] - sum(map(math.prod, self.attention))) / self.layers / hidden
         # Kept for backward: each norm's input and output, attention's inputs and output, and the experts'.
         kept = self.item * (4 * hidden + attention + normed + queries + shared + chosen * (first.outputs + down.inputs))
@@ -177,25 +174,19 @@ class Planner:
         """Decide what `s` leaves open, none of which changes the result: offload and recompute only what must be."""
         for offload in (False, True) if s.offload is None else (s.offload,):
             chosen = replace(s, offload=offload, kept_layers=s.kept_layers or 0)
-            if self.estimate(chosen).peak > HEADROOM[s.device] * budget:
-                continue
-            # Any other attention may keep the square of the length.
-            if s.kept_layers is None and attends_by_document(self.model, s.tokens):
-                faster = (replace(chosen, kept_layers=count) for count in range(self.layers, 0, -1))
+            if self.estimate(chosen).peak <= HEADROOM[s.device] * budget:
+                # Any other attention may keep the square of the length.
+                most = self.layers if s.kept_layers is None and attends_by_document(self.model, s.tokens) else 0
+                faster = (replace(chosen, kept_layers=count) for count in range(most, 0, -1))
                 return next((own for own in faster if self.estimate(own).peak <= FOR_SPEED[s.device] * budget), chosen)
-            return chosen
         return None
 
-    def recommend(self, wanted: Setting, budget: float, host_memory: float) -> Setting | None:
-        """The first choice that fits, in the layout that sends least."""
-        for layouts in self._choices(wanted, host_memory):
+    def recommend(self, wanted: Setting, budget: float, host_memory: float) -> Setting:
+        """The first choice that fits, in the layout that sends least. If none fits, the smallest."""
+        for layouts in (choices := list(self._choices(wanted, host_memory))):
             if fitting := [s for layout in layouts if (s := self.fit(layout, budget))]:
                 return min(fitting, key=lambda s: sum(self.estimate(s).traffic.values()))
-        return None
-
-    def smallest(self, wanted: Setting) -> Setting:
-        choices = (s for layouts in self._choices(wanted, math.inf) for s in layouts)
-        return min(choices, key=lambda s: self.estimate(s).peak)
+        return min((s for layouts in choices for s in layouts), key=lambda s: self.estimate(s).peak)
 
     def _choices(self, wanted: Setting, host_memory: float) -> Iterator[list[Setting]]:
         """Best first, each in all its layouts: the most exact format, then the same offloaded, then lower ranks."""
@@ -216,9 +207,3 @@ class Planner:
                 yield [s, *(replace(s, sharded=True, expert_parallel_size=n) for n in sizes)]
             for s in () if wanted.offload is False else hosted:
                 yield [replace(s, expert_rank=rank, offload=True)]
-
-
-def optimizer_bytes(name: str) -> float:
-    """The state that one of `TrainingArguments.optim`'s choices keeps for each trained value."""
-    moments = next((count for pattern, count in _MOMENTS.items() if re.search(pattern, name)), 2)
-    return moments * (1 if "8bit" in name else 0.5 if "4bit" in name else 4)

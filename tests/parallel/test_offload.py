@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hf_moe_shard import MoeShardConfig
+from hf_moe_shard.kernels.memory import page_in, page_out
 from hf_moe_shard.models import loading
 from hf_moe_shard.models.structure import experts_of
-from hf_moe_shard.parallel.pages import page_in, page_out
 from tests import stand_in
 from tests.families import adapt, batch, load, logits_of
 from tests.gguf_files import wide, write_gguf
