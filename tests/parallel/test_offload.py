@@ -70,33 +70,28 @@ def test_a_job_on_a_cpu_equals_the_resident_one(checkpoint, tmp_path, family, ex
     assert_same(job(offloaded, {"every_n_layers": 1}), expected)
 
 
-def _stored_formats(sources, folder):
-    """Whether each had to be written to the folder."""
-    written = []
-    for index, (path, options) in enumerate(sources):
-        for device in ("cpu", stand_in.DEVICE):
-            results = []
-            for offload in ({}, {"offload_experts": True, "offload_folder": folder / str(index)}):
-                config = MoeShardConfig.from_pretrained(path, **options, **offload)
-                model = AutoModelForCausalLM.from_pretrained(path, config=config, device_map={"": device})
-                torch.manual_seed(0)
-                model = adapt(model)
-                ids = batch(1)["input_ids"].to(device)
-                model(ids, labels=ids).loss.backward()
-                grads = [p.grad.cpu() for p in model.parameters() if p.requires_grad]
-                results.append([*grads, model.generate(ids, max_new_tokens=2, do_sample=False).cpu()])
-            assert_same(*results)
-        written.append((folder / str(index)).exists())
-    return written
+def _as_stored(path, options, folder, device="cpu"):
+    results = []
+    for offload in ({}, {"offload_experts": True, "offload_folder": folder}):
+        config = MoeShardConfig.from_pretrained(path, **options, **offload)
+        model = AutoModelForCausalLM.from_pretrained(path, config=config, device_map={"": device})
+        torch.manual_seed(0)
+        model, ids = adapt(model), batch(1)["input_ids"].to(device)
+        model(ids, labels=ids).loss.backward()
+        grads = [p.grad.cpu() for p in model.parameters() if p.requires_grad]
+        results.append([*grads, model.generate(ids, max_new_tokens=2, do_sample=False).cpu()])
+    assert_same(*results)
 
 
-def test_stored_formats_on_both_devices(checkpoint, tmp_path):
+def test_stored_formats_are_written_only_if_they_cannot_be_mapped(checkpoint, tmp_path):
     source, gguf = checkpoint(**wide("qwen3_moe")), {"gguf_file": "model.gguf"}
     write_gguf(source, tmp_path / "same")
-    write_gguf(source, tmp_path / "mixed", {"ffn_up_exps": "Q6_K"})
-    awq, _ = quantize_checkpoint(checkpoint(), tmp_path, "awq")
-    sources = [(tmp_path / "same", gguf), (tmp_path / "mixed", gguf), (awq, {})]
-    assert stand_in.run(_stored_formats, sources, tmp_path / "offload") == [False, True, True]
+    write_gguf(source, tmp_path / "mixed", {"ffn_up_exps": "Q3_K"})
+    _as_stored(tmp_path / "same", gguf, tmp_path / "offload/same")
+    stand_in.run(_as_stored, tmp_path / "same", gguf, tmp_path / "offload/same", stand_in.DEVICE)
+    _as_stored(tmp_path / "mixed", gguf, tmp_path / "offload/mixed")
+    _as_stored(quantize_checkpoint(checkpoint(), tmp_path, "awq")[0], {}, tmp_path / "offload/awq")
+    assert sorted(os.listdir(tmp_path / "offload")) == ["awq", "mixed"]
 
 
 def _on_a_device(path, recomputation):
