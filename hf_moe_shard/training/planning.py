@@ -19,7 +19,7 @@ from ..models.documents import attends_by_document
 from ..models.loss import CHUNK_LOGITS
 from ..models.structure import attention_linears, body_linears, experts_of, experts_per_token, layers_of
 
-RUNTIME_BYTES = {"cpu": 0.9e9, "cuda": 1.0e9}
+RUNTIME_BYTES = {"cpu": 0.8e9, "cuda": 1.0e9}
 """The libraries and compiled kernels, or the CUDA context and workspaces."""
 SLACK = 1.15
 """What an allocator holds beyond the activations that are live."""

@@ -86,7 +86,7 @@ def test_a_budget_changes_how_a_run_goes_and_not_what_it_saves(command, checkpoi
     assert run("told", "--gradient_checkpointing") == (False, 5)
     offloads, layers = run("some", "--max_memory", "5MB")
     assert not offloads and 0 < layers < 5
-    assert run("least", "--max_memory", "3MB")[0] and any((tmp_path / "off").iterdir())
+    assert run("least", "--max_memory", "3.6MB")[0] and any((tmp_path / "off").iterdir())
     for name in ("told", "some", "least"):
         torch.testing.assert_close(read_weights(tmp_path / name), read_weights(tmp_path / "free"), rtol=0, atol=0)
 
