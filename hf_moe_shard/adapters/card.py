@@ -45,10 +45,8 @@ def write_card(folder: Path, base: Any, contract: Contract, name: str, subfolder
     elif base.config.text_part_only or towers_of(base):
         auto_class, task = "AutoModelForImageTextToText", "image-text-to-text"
     else:
-        auto_class, task = (
-            f"AutoModelFor{'Seq2Seq' if base.config.is_encoder_decoder else 'Causal'}LM",
-            "text-generation",
-        )
+        auto_class = "AutoModelForSeq2SeqLM" if base.config.is_encoder_decoder else "AutoModelForCausalLM"
+        task = "text-generation"
     on_hub = re.fullmatch(r"[\w.-]+/[\w.-]+", contract["base_id"], re.ASCII) is not None
     rows: Counter[tuple] = Counter()
     for matrix, target in contract["targets"].items():

@@ -182,14 +182,10 @@ def check_targets(config: LoraConfig, model: nn.Module) -> None:
     served = _EXPERT_ALIASES if adapted & set(matrices) else set()
     unmatched = sorted(target for target, found in matches.items() if not found and target not in served)
     if unmatched and not config.inference_mode:
+        reach = f" A target reaches into {' or '.join(sorted(towers))} only if it has that name in it."
         raise ValueError(
             f"The LoRA target {', '.join(map(repr, unmatched))} matches nothing in this model. "
-            "ExpertLoraConfig() adapts the experts and attention without naming them."
-            + (
-                f" A target reaches into {' or '.join(sorted(towers))} only if it has that name in it."
-                if towers
-                else ""
-            )
+            f"ExpertLoraConfig() adapts the experts and attention without naming them.{reach if towers else ''}"
         )
 
     for name in sorted(name for name in adapted if name not in modules or check_target_module_exists(config, name)):

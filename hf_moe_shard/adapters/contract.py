@@ -27,9 +27,9 @@ METADATA_KEY = "hf_moe_shard"
 
 Contract = dict[str, Any]
 
+# The first must match to use an adapter, and both to train it further. The caller may waive any of the second.
 FIELDS_TO_USE = ("base_id", "base_subfolder", "base_sample", "shape", "pooling", "config")
 FIELDS_TO_ALLOW = ("config", "base_revision", "format", "rank", "scale", "dropout", "dtypes", "trains")
-FIELDS_TO_RESUME = (*FIELDS_TO_USE, *FIELDS_TO_ALLOW)
 _TARGET = {"shape": list, "format": dict, "rank": int, "scale": float, "dropout": float, "dtypes": list, "trains": list}
 # Trainers set these, and loading restores them.
 _TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
@@ -101,7 +101,7 @@ def needed_changes(changes: dict[str, Any]) -> dict[str, Any]:
 
 def restore(saved: Contract, config: Any) -> None:
     """Give a loaded model's config the token ids and labels that it was trained with. What the caller set stays."""
-    unset = saved.get("config", {}).keys() - config.changes().keys()
+    unset = saved["config"].keys() - config.changes().keys()
     config.apply_changes({key: saved["config"][key] for key in _TOKEN_IDS if key in unset})
     if labels := saved.get("labels"):
         config.problem_type = config.problem_type or saved.get("problem_type")
@@ -136,7 +136,7 @@ def check(saved: Contract, base: Any, base_id: str | None, layers: dict, require
     if saved["base_id"] == base.base_id and not same_base(*samples):
         differing["base_sample", f"weights of another model named {base.base_id!r}", "its own"] = []
     fields = base.config.checkpoint_fields | base.config.changes()
-    for key, value in needed_changes(saved.get("config", {})).items():
+    for key, value in needed_changes(saved["config"]).items():
         if value != fields.get(key):
             differing["config", f"{key}={value!r}", repr(fields.get(key))] = []
     for name, target in saved["targets"].items():
@@ -163,7 +163,7 @@ def _advice(saved: Contract, fields: set[str]) -> str:
         return "An adapter cannot be used on other shapes: load the base that it names."
     if "pooling" in fields:
         return f"Its head was trained for pooling={saved['pooling']!r}: pass that to MoeShardConfig."
-    changes = needed_changes(saved.get("config", {})) if "config" in fields else {}
+    changes = needed_changes(saved["config"]) if "config" in fields else {}
     first = f"Call config.apply_changes({changes}) before loading the base. " if changes else ""
     ways = [f"base_id={saved['base_id']!r}"] if fields - set(FIELDS_TO_ALLOW) else []
     ways += [f"allow_changed={sorted(allowed)}"] if (allowed := fields & set(FIELDS_TO_ALLOW)) else []

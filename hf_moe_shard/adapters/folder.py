@@ -69,8 +69,7 @@ class SavedAdapter:
         fields = {key: own[key] for key in LoraConfig().to_dict()}
         # Stock PEFT refuses dropout on experts, even for inference. The contract keeps the real value.
         fields |= {"inference_mode": True} | ({"lora_dropout": 0.0} if self.config.target_parameters else {})
-        if self.config.task_type == "SEQ_CLS":
-            fields = pooling_mark.marked(fields | {"task_type": "SEQ_CLS"}, ("task_type",), self.contract or {})
+        fields = pooling_mark.marked(fields, ("task_type",), self.contract or {})
         (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2, sort_keys=True, default=sorted) + "\n")
 
 

@@ -20,7 +20,7 @@ from ..models.config import HUB_ARGUMENTS
 from ..models.embeddings import same_values
 from ..parallel import Whole, local_shape
 from . import contract
-from .contract import FIELDS_TO_RESUME, FIELDS_TO_USE, AdapterError
+from .contract import FIELDS_TO_ALLOW, FIELDS_TO_USE, AdapterError
 from .folder import SavedAdapter
 from .layers import FILLED_FROM_FILE, adapted_layers, expert_factors
 from .multimodal import for_model
@@ -60,8 +60,8 @@ def load_adapter(
         raise ValueError("This model already has adapters: pass the PeftModel that get_peft_model or load_adapter gave")
     if base_id is not None and not base_id.strip():
         raise ValueError("base_id must not be empty")
-    if refused := set(allow_changed) - set(contract.FIELDS_TO_ALLOW):
-        raise ValueError(f"allow_changed takes {contract.FIELDS_TO_ALLOW}, not {sorted(refused)}")
+    if refused := set(allow_changed) - set(FIELDS_TO_ALLOW):
+        raise ValueError(f"allow_changed takes {FIELDS_TO_ALLOW}, not {sorted(refused)}")
     if unknown := hub_options.keys() - HUB_ARGUMENTS:
         raise ValueError(f"{min(unknown)}= is not supported when loading an adapter onto this model")
 
@@ -69,8 +69,8 @@ def load_adapter(
     saved, source = fused(for_model(read, base), base), f"The adapter {read.source}"
     # An adapter made elsewhere has only the name of its base. Stock classifiers read the last token.
     stated = stated_base_id(saved.config.base_model_name_or_path or "", base.base_id)
-    terms = saved.contract or {"base_id": stated, "pooling": "last", "targets": {}}
-    required = set(FIELDS_TO_RESUME if is_trainable else FIELDS_TO_USE) - set(allow_changed)
+    terms = saved.contract or {"base_id": stated, "pooling": "last", "config": {}, "targets": {}}
+    required = set(FIELDS_TO_USE + FIELDS_TO_ALLOW if is_trainable else FIELDS_TO_USE) - set(allow_changed)
     # Layers that exist keep their own scale. New ones take their dropout, dtypes and what trains from the file.
     required = required | {"rank", "scale"} if exists else required - {"dropout", "dtypes", "trains"}
     resumes = is_trainable and saved.contract is not None

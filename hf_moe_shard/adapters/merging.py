@@ -67,6 +67,9 @@ class Merger:
                 f"The base is packed as {', '.join(sorted(packed))}. The merged weights are its decoded values plus "
                 f"the adapter, stored as {self.dtype}: full size, with the precision of the packed base."
             )
+        if getattr(self.model, "hf_quantizer", None) or self.model.config.gguf_file:
+            # A float base's own names are kept. Any other's become the family's usual ones.
+            SAVED_CONVERSIONS.set(self.model, self.model.own_conversions() or None)
         if caveat := STOCK_DIFFERS.get(self.model.config.model_type):
             logger.warning(caveat)
 
@@ -86,7 +89,7 @@ class Merger:
                 for name in module.layouts:
                     if module.is_packed(name) or factors[name] or others:
                         format = Float(getattr(module, "is_transposed", False))
-                        summed = self._summed(module.stored(name), factors[name], format.transposed, module.rank == 3)
+                        summed = self._summed(module.stored(name), factors[name], format.transposed)
                         module.store(name, format, summed if module.rank == 3 else summed[0])
             elif factors or others:
                 module.weight = nn.Parameter(self._summed(float_weight(module.weight), factors["weight"])[0])
@@ -96,15 +99,13 @@ class Merger:
             if untied and (scale := self.model.untied_head_scale()) != 1:
                 module.weight = nn.Parameter(module.weight * scale)
 
-    def _summed(
-        self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False, untied: bool = False
-    ) -> Tensor:
+    def _summed(self, weight: Weight, adapters: Sequence[Lora], transposed: bool = False) -> Tensor:
         experts, outputs, inputs = weight.shape
         is_float = weight.data.is_floating_point()
         dtype = weight.data.dtype if is_float else self.dtype
         shape = (experts, inputs, outputs) if transposed else weight.shape
-        # In place where that is safe, so that a mapped weight's pages are replaced and not added to.
-        out = weight.data.detach() if is_float and untied else weight.data.new_empty(shape, dtype=dtype)
+        # Experts are never tied, so they change in place: a mapped weight's pages are replaced and not added to.
+        out = weight.data.detach() if is_float and weight.data.dim() == 3 else weight.data.new_empty(shape, dtype=dtype)
         total = out.new_empty(outputs, inputs, dtype=torch.float32)
         for expert in range(experts):
             total.copy_(backend_for(out.device).decode(weight.expert(expert), dtype if is_float else torch.float32)[0])
@@ -125,7 +126,6 @@ class Merger:
         if getattr(model, "hf_quantizer", None):
             model.hf_quantizer.remove_quantization_config(model)
             vars(model.config).pop(IS_QUANTIZED.name, None)
-            SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
         if self.tied:
             model.get_output_embeddings().weight = model.get_input_embeddings().weight
         elif model.get_output_embeddings() is not None:
@@ -144,19 +144,17 @@ class Merger:
 def write_merged(adapted: Any, folder: Path) -> None:
     """Read, merge and write a layer at a time. `adapted` has a base from `without_weights`."""
     merger = Merger(adapted.base_model)
-    model, size, files = merger.model, 0, list[list[str]]()
+    model, size, files = merger.model, 0, dict[Path, list[str]]()
     _copy_other_files(model, folder)
     for tensors in filter(None, _shards(merger)):
-        save_file(
-            {key: value.contiguous() for key, value in tensors.items()}, folder / str(len(files)), {"format": "pt"}
-        )
-        files.append(list(tensors))
+        path = folder / f"model-{len(files) + 1:05}"
+        save_file({key: value.contiguous() for key, value in tensors.items()}, path, {"format": "pt"})
+        files[path] = list(tensors)
         size += sum(value.nbytes for value in tensors.values())
         tensors.clear()
     index: dict[str, str] = {}
-    for number, keys in enumerate(files):
-        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(files):05}.safetensors")
-        index |= dict.fromkeys(keys, file.name)
+    for path, keys in files.items():
+        index |= dict.fromkeys(keys, path.rename(f"{path}-of-{len(files):05}.safetensors").name)
     listing = {"metadata": {"total_size": size}, "weight_map": index}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2, sort_keys=True))
     config = merger.finish().config
@@ -172,9 +170,6 @@ def _shards(merger: Merger) -> Iterator[dict[str, Tensor]]:
     model, towers = merger.model, [f"model.{name}" for name in sorted(towers_of(merger.model))]
     units = [*towers, *(name for name in units_of(model) if ".".join(name.split(".")[:2]) not in towers)]
     shared, prefixes = set(model.all_tied_weights_keys if merger.tied else ()), tuple(f"{name}." for name in units)
-    if getattr(model, "hf_quantizer", None) or model.config.gguf_file:
-        # A float base's own names are kept. Any other's become the family's usual ones.
-        SAVED_CONVERSIONS.set(model, model.own_conversions() or None)
     for name in units:
         unit = model.get_submodule(name)
         if (wanted := unit.state_dict(prefix=f"{name}.")).keys() - shared:

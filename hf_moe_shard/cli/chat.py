@@ -19,7 +19,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "se
 
 def run(options: Namespace) -> None:
     sampling = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
-    Sampler(**sampling)
+    Sampler(**sampling)  # Refuses bad values before the slow load.
     saved = SavedAdapter.read(options.adapter) if options.adapter else None
     config, tokenizer = load_config(options, saved), load_tokenizer(options)
     if not tokenizer.chat_template:

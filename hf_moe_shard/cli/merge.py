@@ -6,18 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from ..adapters.merging import write_merged
-from ..decoding.session import end_tokens
 from ..files import check_new, staged
 from ..models.model import WEIGHT_FILES, check_no_adapter_in
-from .loading import load_tokenizer, open_adapted
+from .loading import add_end_tokens, load_tokenizer, open_adapted
 
 
 def run(options: Namespace) -> None:
     check_new(options.output, options.overwrite)
     model, tokenizer = open_adapted(options, needs_weights=True, towers=True), _tokenizer_if_any(options)
     check_no_adapter_in(options.output)
-    if model.can_generate() and (stops := end_tokens(model, tokenizer)):
-        model.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
+    if tokenizer and model.can_generate():
+        add_end_tokens(model, tokenizer.eos_token_id)
     with staged(options.output, replaces=WEIGHT_FILES) as stage:
         write_merged(model, stage)
         if tokenizer:

@@ -35,7 +35,9 @@ class SequenceClassifier(MoeShardModel):
         return False
 
     def reshape(self) -> None:
-        self.config.pooling = check_pooling(getattr(self.config, "pooling", None) or "last")
+        self.config.pooling = getattr(self.config, "pooling", None) or "last"
+        if self.config.pooling not in POOLINGS:
+            raise ValueError(f"pooling must be one of {POOLINGS}, not {self.config.pooling!r}")
         self.num_labels = self.config.num_labels
         self.score = nn.Linear(self.lm_head.in_features, self.num_labels, bias=False, dtype=torch.float32)
         del self.lm_head
@@ -57,22 +59,20 @@ class SequenceClassifier(MoeShardModel):
         outputs = self.base_model(
             input_ids=input_ids, inputs_embeds=inputs_embeds, **inputs, **kwargs | {"use_cache": False}
         )
-        hidden, starts = outputs.last_hidden_state, starts_of(inputs)
-        starts = (
-            torch.zeros_like(hidden[..., 0], dtype=torch.bool)
-            if starts is None
-            else starts.expand(hidden.shape[:2]).clone()
-        )
+        hidden = outputs.last_hidden_state
+        starts = hidden.new_zeros(hidden.shape[:2], dtype=torch.bool)
+        if (packed := starts_of(inputs)) is not None:
+            starts.copy_(packed)
+        starts[:, 0] = True
         padding = self.config.get_text_config().pad_token_id
         if attention_mask is None and position_ids is None and input_ids is not None and padding is not None:
             attention_mask = input_ids != padding
-        starts[:, 0] = True
-        visible = torch.ones_like(starts) if attention_mask is None else attention_mask != 0
+        visible = torch.ones_like(starts) if attention_mask is None else attention_mask.to(starts.device) != 0
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in self.score.parameters())
         if trains and self.config.pooling == "last" and input_ids is not None and padding is not None:
-            self._note_pooled_padding(input_ids == padding, visible.to(input_ids.device), starts.to(input_ids.device))
+            self._note_pooled_padding(input_ids.to(starts.device) == padding, visible, starts)
         with torch.autocast(hidden.device.type, enabled=False):
-            logits = self.score(pool(hidden, visible.to(hidden.device), starts.to(hidden.device), self.config.pooling))
+            logits = self.score(pool(hidden, visible, starts, self.config.pooling))
         loss = None if labels is None else self._loss(logits.float(), labels.to(logits.device), num_items_in_batch)
         result = SequenceClassifierOutput(loss, logits, outputs.hidden_states, outputs.attentions)
         return result.to_tuple() if return_dict is False else result
@@ -100,20 +100,12 @@ class SequenceClassifier(MoeShardModel):
                 f"head: {kind} on {len(logits)} documents cannot take labels of shape {tuple(labels.shape)}"
             )
         if single:
-            summed, count = F.cross_entropy(logits, labels.flatten(), reduction="sum"), (labels != -100).sum()
+            summed = F.cross_entropy(logits, labels.flatten(), reduction="sum")
         else:
             measure = F.mse_loss if kind == "regression" else F.binary_cross_entropy_with_logits
-            summed, count = (
-                measure(logits, labels.view_as(logits).float(), reduction="sum"),
-                torch.tensor(labels.numel()),
-            )
+            summed = measure(logits, labels.view_as(logits).float(), reduction="sum")
+        count = (labels != -100).sum() if single else labels.numel()
         return summed / torch.as_tensor(count if total is None else total, device=summed.device).clamp(min=1)
-
-
-def check_pooling(pooling: str) -> str:
-    if pooling not in POOLINGS:
-        raise ValueError(f"pooling must be one of {POOLINGS}, not {pooling!r}")
-    return pooling
 
 
 def pool(hidden: Tensor, visible: Tensor, starts: Tensor, pooling: str) -> Tensor:
