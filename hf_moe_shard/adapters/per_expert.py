@@ -37,7 +37,8 @@ def size_of(config: LoraConfig, module: str) -> tuple[int, float]:
 def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
     """The same adapter in stock PEFT's layout for fused experts. One that is already in it is returned as it is."""
     found: dict[str, dict[str, dict[tuple[str, int], Tensor]]] = defaultdict(lambda: defaultdict(dict))
-    layers, tensors, modules = experts_of(model), {}, {}
+    modules: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    layers, tensors, dense = experts_of(model), {}, []
 
     def current(name: str) -> str:
         if any("block_sparse_moe" in layer for layer in layers):
@@ -45,18 +46,20 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
         return name.replace("block_sparse_moe", "mlp")
 
     for key, tensor in saved.tensors.items():
+        module = key.removeprefix(PREFIX).rpartition(".lora_")[0]
         if match := _KEY.fullmatch(key):
-            found[current(match[1])][_ROLES[match[3]]][match[4], int(match[2])] = tensor
-            modules[current(match[1]), _ROLES[match[3]]] = key.removeprefix(PREFIX).rpartition(".lora_")[0]
+            name, expert, role = current(match[1]), int(match[2]), _ROLES[match[3]]
+            found[name][role][match[4], expert], modules[name, role][expert] = tensor, module
         else:
             tensors[current(key)] = tensor
+            dense += [module] if ".lora_A." in key else []
     if not found:
         return saved
     if unknown := found.keys() - layers.keys():
         raise AdapterError(f"The adapter has experts at {min(unknown)}, and the model has none there")
 
-    dense = (key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in tensors if ".lora_A." in key)
-    sizes = {f"{name}.weight": size_of(saved.config, name) for name in dense}
+    # The config's patterns name modules as the file does.
+    sizes = {current(f"{module}.weight"): size_of(saved.config, module) for module in dense}
     for name, roles in found.items():
         experts = layers[name]
         pairs = {
@@ -64,7 +67,8 @@ def fused(saved: SavedAdapter, model: nn.Module) -> SavedAdapter:
         }
         matrices = {"down_proj": pairs.pop("down")} if "down" in pairs else {}
         if pairs:
-            matrices[experts.first_matrix] = _gate_and_up(pairs) if experts.has_gate else pairs["up"]
+            first = _gate_and_up(pairs, experts.is_concatenated) if experts.has_gate else pairs["up"]
+            matrices[experts.first_matrix] = first
         for depth, (matrix, (a, b, scale)) in enumerate(matrices.items()):
             key, sizes[f"{name}.{matrix}"] = f"{PREFIX}{name}{'.base_layer' * depth}", (a.shape[1], scale)
             tensors |= {f"{key}.lora_A.weight": stock_layout(a, True), f"{key}.lora_B.weight": stock_layout(b, False)}
@@ -90,23 +94,26 @@ def separated(saved: SavedAdapter, model: Any, adapter: str) -> SavedAdapter:
     return SavedAdapter(with_targets(saved.config, sizes, model.get_base_model()), tensors, saved.contract)
 
 
-def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraConfig, module: str) -> _Pair:
+def _stacked(parts: dict[tuple[str, int], Tensor], experts: int, config: LoraConfig, modules: dict[int, str]) -> _Pair:
+    module = modules[min(modules)]
     if differing := parts.keys() ^ {(side, expert) for side in "AB" for expert in range(experts)}:
         side, expert = min(differing)
         raise AdapterError(f"The model has {experts} experts beside {module}; lora_{side} of expert {expert} differs")
     if len({(side, tensor.shape) for (side, _), tensor in parts.items()}) != 2:
         raise AdapterError(f"The experts beside {module} do not all have one shape and rank")
     a, b = (torch.stack([parts[side, expert] for expert in range(experts)]) for side in "AB")
-    return a, b, size_of(config, module)[1]
+    scales = [size_of(config, modules[expert])[1] for expert in range(experts)]
+    return (a, b, scales[0]) if len(set(scales)) == 1 else (a, b * torch.tensor(scales)[:, None, None], 1.0)
 
 
-def _gate_and_up(pairs: dict[str, _Pair]) -> _Pair:
-    """One A if they share it. Otherwise both, with B block-diagonal."""
+def _gate_and_up(pairs: dict[str, _Pair], concatenated: bool) -> _Pair:
+    """One A if they share it. Otherwise both, with B block-diagonal. gpt-oss interleaves the two's rows."""
     present: Any = next(iter(pairs.values()))
     absent = present[0], torch.zeros_like(present[1]), present[2]
     (gate_a, gate_b, scale), (up_a, up_b, up_scale) = pairs.get("gate", absent), pairs.get("up", absent)
     up_b = up_b if up_scale == scale else up_b.float() * (up_scale / scale)
-    if torch.equal(gate_a, up_a):
-        return gate_a, torch.cat([gate_b, up_b], dim=1), scale
-    blocks = F.pad(gate_b, (0, up_a.shape[1])), F.pad(up_b, (gate_a.shape[1], 0))
-    return torch.cat([gate_a, up_a], dim=1), torch.cat(blocks, dim=1), scale
+    a = gate_a
+    if not torch.equal(gate_a, up_a):
+        a = torch.cat([gate_a, up_a], dim=1)
+        gate_b, up_b = F.pad(gate_b, (0, up_a.shape[1])), F.pad(up_b, (gate_a.shape[1], 0))
+    return a, torch.stack([gate_b, up_b], dim=1 if concatenated else 2).flatten(1, 2), scale

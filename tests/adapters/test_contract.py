@@ -376,3 +376,24 @@ def test_a_change_that_only_the_model_has_is_refused_in_training_alone(saved, ch
     with pytest.raises(AdapterError, match="num_experts_per_tok=2, the model has 3"):
         load_adapter(model, tmp_path, is_trainable=True)
     assert load_adapter(model, tmp_path).config.num_experts_per_tok == 3
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_each_expert_keeps_its_own_alpha_and_its_familys_order_of_rows(checkpoint, tmp_path, family):
+    stock, tensors = load_stock(checkpoint(family)), {}
+    block, old = stock.model.layers[0].mlp, "block_sparse_moe" if family == "mixtral" else "mlp"
+    first = block.experts.gate_up_proj.data
+    gate, up = first.chunk(2, dim=1) if family == "mixtral" else (first.mT[:, 0::2], first.mT[:, 1::2])
+    weights = {f"experts.{e}.{name}": w[e] for name, w in (("w1", gate), ("w3", up)) for e in range(EXPERTS)}
+    weights |= {"gate": block.gate.weight.data} if family == "mixtral" else {}
+    alphas = {f"{old}.experts.1.w1": 9, f"{old}.experts.2.w3": 6, f"{old}.gate": 12}
+    for name, weight in weights.items():
+        a, b = torch.randn(3, weight.shape[1]) / 9, torch.randn(len(weight), 3) / 9
+        weight += b @ a * alphas.get(f"{old}.{name}", 2) / 3
+        key = f"base_model.model.model.layers.0.{old}.{name}"
+        tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
+    save_file(tensors, tmp_path / WEIGHTS)
+    config = {"peft_type": "LORA", "r": 3, "lora_alpha": 2, "alpha_pattern": alphas, "target_modules": ["w1", "w3"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    model = load_adapter(load(checkpoint(family)), tmp_path)
+    torch.testing.assert_close(logits_of(model), logits_of(stock), rtol=0, atol=5e-5)
