@@ -18,6 +18,11 @@ from . import contract
 from .contract import AdapterError, Contract
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+COMPANION_FILES = (
+    "generation_config.json", "*processor_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+)  # fmt: skip
+"""What Transformers reads beside an adapter's or a model's weights."""
 MAX_CONFIG_BYTES = 16 << 20
 
 

@@ -13,15 +13,13 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from peft import PeftModel
 
+from ..models.model import WEIGHT_FILES
 from ..parallel import is_first_rank
 from .card import CARD_FILE, PICTURE_FILE, is_ours
+from .folder import COMPANION_FILES, CONFIG_FILE, WEIGHTS_FILE
 from .saving import save_adapters
 
-MODEL_FILES = [
-    "adapter_config.json", "adapter_model.safetensors", CARD_FILE, PICTURE_FILE,
-    "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json",
-    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-]  # fmt: skip
+MODEL_FILES = [CONFIG_FILE, WEIGHTS_FILE, CARD_FILE, PICTURE_FILE, "config.json", *WEIGHT_FILES, *COMPANION_FILES]
 
 
 class UploadError(OSError):

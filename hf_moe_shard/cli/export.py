@@ -28,7 +28,7 @@ def run(options: Namespace) -> None:
         with staged(output.parent) as stage:
             write_gguf(model, stage / output.name)
     else:
-        with staged(output) as stage:
+        with staged(output, replaces=list(kept)) as stage:
             write_vllm(model, stage)
             for path in filter(None, kept.values()):
                 shutil.copy(path, stage)

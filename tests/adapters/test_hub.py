@@ -187,3 +187,13 @@ def test_a_name_stays_text_in_the_card(checkpoint, tmp_path):
     prose, snippet, _ = re.split(r"^```.*$", ModelCard.load(tmp_path / "README.md").text, flags=re.MULTILINE)
     assert not any(markup in prose for markup in ("<script>", "[a]", "49 "))
     assert f"base = {name!r}" in snippet
+
+
+def test_a_trainer_uploads_the_image_processor_and_every_chat_template(hub, checkpoint, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "{{ tools }}"}
+    args = {"push_to_hub": True, "hub_model_id": "run", "hub_token": TOKEN}
+    trainer = Run(checkpoint(), tmp_path, args=args).trainer(processing_class=tokenizer)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    trainer.push_to_hub()
+    assert hub.repos["user/run"].keys() >= {"preprocessor_config.json", "additional_chat_templates/tool_use.jinja"}

@@ -250,3 +250,23 @@ def test_a_base_with_a_temperature_and_no_sampling_merges(checkpoint, tmp_path):
     run("merge", tmp_path / "adapter", tmp_path / "merged")
     saved = json.loads((tmp_path / "merged/generation_config.json").read_text())
     assert (saved["temperature"], set(saved["eos_token_id"])) == (0.6, {2, 9})
+
+
+@pytest.mark.parametrize("command", ["merge", "export"])
+def test_an_overwritten_output_keeps_no_template_of_the_old_one(checkpoint, tmp_path, command):
+    model, tokenizer = adapt(load(checkpoint())), tiny_tokenizer()
+    for name, template in (("first", tokenizer.chat_template), ("second", None)):
+        tokenizer.chat_template = template
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path / name)
+        run(command, tmp_path / name, tmp_path / "out", "--overwrite")
+        assert (tmp_path / "out/chat_template.jinja").exists() == bool(template)
+
+
+def test_a_merge_does_not_leave_out_the_adapters_damaged_tokenizer(checkpoint, tmp_path):
+    for part in (adapt(load(checkpoint())), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "adapter")
+    os.truncate(tmp_path / "adapter/tokenizer.json", 100)
+    with pytest.raises(SystemExit, match=r"tokenizer in .* cannot be read"):
+        run("merge", tmp_path / "adapter", tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()
