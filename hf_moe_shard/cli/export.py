@@ -5,6 +5,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
+from ..adapters.contract import needed_changes
 from ..adapters.exports import write_gguf, write_vllm
 from ..adapters.folder import find_file
 from ..adapters.saving import embedding_keys
@@ -33,6 +34,8 @@ def run(options: Namespace) -> None:
             for path in filter(None, kept.values()):
                 shutil.copy(path, stage)
     logger.info(f"Wrote {output}")
+    if changes := needed_changes(model.config.changes()):
+        logger.warning(f"The adapter was trained with these changes to its base's config. Serve it so too: {changes}")
     if all(kept.values()):
         logger.info(
             f"A server takes these from the base, not from an adapter: have it use {kept['chat_template.jinja']} "

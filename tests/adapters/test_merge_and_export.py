@@ -270,3 +270,10 @@ def test_a_merge_does_not_leave_out_the_adapters_damaged_tokenizer(checkpoint, t
     with pytest.raises(SystemExit, match=r"tokenizer in .* cannot be read"):
         run("merge", tmp_path / "adapter", tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("changes", [{}, {"num_experts_per_tok": 3}], ids=str)
+def test_an_export_names_the_config_changes_that_it_cannot_hold(checkpoint, tmp_path, caplog, changes):
+    adapt(load(checkpoint(), **changes)).save_pretrained(tmp_path / "adapter")
+    run("export", tmp_path / "adapter", tmp_path / "vllm")
+    assert (f"Serve it so too: {changes}" in caplog.text) if changes else "Serve it" not in caplog.text
