@@ -15,7 +15,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.commits, self.refuses_commits = {}, {}, [], False
-        self.download_error = None
+        self.download_error, self.credentials = None, set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -35,6 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
     def route(self):
         hub, parts = self.server, self.path.split("?")[0].strip("/").split("/")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.credentials.add(self.headers.get("Authorization"))
         if parts[2:3] == ["resolve"]:
             if hub.download_error:
                 return self.answer({}, hub.download_error)

@@ -19,7 +19,8 @@ from .saving import save_adapters
 from .tuner import ExpertLoraModel, LoraDispatch, holds_our_model
 
 # These say where tensors are kept on the way. `AutoPeftModel` passes on the base's dtype, which PEFT ignores too.
-_SAME_RESULT = ("torch_device", "device_map", "low_cpu_mem_usage", "ephemeral_gpu_offload", "dtype", "torch_dtype")
+_SAME_RESULT = {"torch_device", "device_map", "low_cpu_mem_usage", "ephemeral_gpu_offload", "dtype", "torch_dtype"}
+_FALSE_IS_A_CHOICE = ("autocast_adapter_dtype", "token")
 
 
 class AdaptedModel(Mixin):
@@ -39,8 +40,8 @@ def _load(stock: Callable, *args: Any, **kwargs: Any) -> PeftModel:
     model, source = given.pop(next(iter(given))), given.pop("model_id")
     if given.pop("strict_adapter_check", "error") not in ("warn", "error"):
         raise ValueError("strict_adapter_check cannot be turned off: an adapter that does not fit is always refused")
-    asked = {name for name, value in given.items() if value and name not in _SAME_RESULT} | {"autocast_adapter_dtype"}
-    return load_adapter(model, source, **{name: given[name] for name in asked & given.keys()})
+    asked = {name for name, value in given.items() if value or name in _FALSE_IS_A_CHOICE} - _SAME_RESULT
+    return load_adapter(model, source, **{name: given[name] for name in asked})
 
 
 @cache

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers.utils.hub
 from huggingface_hub import ModelCard
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 
 from hf_moe_shard import ExpertLoraConfig, load_adapter
 from hf_moe_shard.cli import main
@@ -197,3 +197,10 @@ def test_a_trainer_uploads_the_image_processor_and_every_chat_template(hub, chec
     (tmp_path / "preprocessor_config.json").write_text("{}")
     trainer.push_to_hub()
     assert hub.repos["user/run"].keys() >= {"preprocessor_config.json", "additional_chat_templates/tool_use.jinja"}
+
+
+def test_token_false_keeps_the_token_at_home(hub, checkpoint):
+    adapt(load(checkpoint())).push_to_hub("user/tuned")
+    hub.credentials.clear()
+    PeftModel.from_pretrained(load(checkpoint()), "user/tuned", token=False)
+    assert hub.credentials == {None}
