@@ -16,10 +16,9 @@ from ..models.checkpoints.gguf.config import ARCHITECTURES
 from ..models.checkpoints.gguf.parts import placements
 from ..models.structure import routers_of
 from . import layers
-from .config import unsupported_feature
 from .folder import CONFIG_FILE, WEIGHTS_FILE
 from .per_expert import PREFIX
-from .saving import embeddings_changed, file_keys
+from .saving import beyond_plain_lora, embeddings_changed
 
 _FAMILIES = ("qwen3_moe", "qwen2_moe", "granitemoe", "mixtral", "olmoe")
 _NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
@@ -36,12 +35,10 @@ class _Matrix(NamedTuple):
 
 def _matrices(model: PeftModel, target: str) -> Iterator[_Matrix]:
     """Gate and up apart, each with the A that they share."""
-    config, adapted = model.peft_config["default"], dict(layers.adapted_layers(model, "default"))
-    extra = [key for key in file_keys(model, "default") if ".lora_A." not in key and ".lora_B." not in key]
-    extra += ["changed embeddings"] if embeddings_changed(model, "default") else []
-    if feature := unsupported_feature(config) or (extra and extra[0].removeprefix(PREFIX)):
-        raise ValueError(f"{target} cannot load {feature} from an adapter: merge it instead")
-    for name, layer in adapted.items():
+    feature = beyond_plain_lora(model.get_base_model(), "default")
+    if feature or embeddings_changed(model, "default"):
+        raise ValueError(f"{target} cannot load {feature or 'changed embeddings'} from an adapter: merge it instead")
+    for name, layer in layers.adapted_layers(model, "default"):
         (module, _, matrix), (a, b, scale, _) = name.rpartition("."), layers.factors(layer, "default")
         a, b = a.detach(), b.detach()
         if matrix != "gate_up_proj":

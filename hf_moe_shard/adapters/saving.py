@@ -15,6 +15,7 @@ from ..models.structure import stock_name
 from ..parallel import Collection, Whole, is_first_rank, together
 from . import contract
 from .card import CARD_FILE, is_ours, write_card
+from .config import unsupported_feature
 from .folder import SavedAdapter
 from .layers import expert_factors, stock_layout
 from .multimodal import for_checkpoint
@@ -26,7 +27,7 @@ def unwrapped(name: str) -> str:
     return re.sub(r"\.(token_adapter|original_module)", "", stock_name(name))
 
 
-def file_keys(model: PeftModel, adapter: str, embeddings: bool = False) -> dict[str, str]:
+def file_keys(model: Any, adapter: str, embeddings: bool = False) -> dict[str, str]:
     """For each key that PEFT would save, the name of its tensor in the model."""
     names = {name: name for name in model.state_dict()}
     own = [name for name in names if f".{adapter}." in f"{name}."]
@@ -34,6 +35,12 @@ def file_keys(model: PeftModel, adapter: str, embeddings: bool = False) -> dict[
         # PEFT's search takes as long as writing the file, and is needed only for what is not a plain factor.
         return {name.removesuffix(f"{adapter}.weight") + "weight": name for name in own}
     return get_peft_model_state_dict(model, names, adapter, save_embedding_layers=embeddings)
+
+
+def beyond_plain_lora(model: Any, adapter: str) -> str | None:
+    """A variant that the adapter uses, or a tensor of its that is no factor, if it has either."""
+    others = (key for key in file_keys(model, adapter) if ".lora_A." not in key and ".lora_B." not in key)
+    return unsupported_feature(model.peft_config[adapter]) or next(others, None)
 
 
 def embedding_keys(model: PeftModel, adapter: str) -> dict[str, str]:

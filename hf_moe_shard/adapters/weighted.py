@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .config import shortened, unsupported_feature, with_targets
+from .config import shortened, with_targets
 from .layers import adapted_layers, factors
+from .saving import beyond_plain_lora
 
 
 @torch.no_grad()
@@ -21,9 +22,7 @@ def add_weighted(
         raise ValueError(f"{adapter_name!r} must be new, and {adapters} among the adapters {list(tuner.peft_config)}")
     terms = defaultdict(list)
     for name, weight in zip(adapters, weights, strict=True):
-        own = (key for key, _ in tuner.model.named_parameters() if f".{name}." in f"{key}.")
-        extra = next((key for key in own if ".lora_A." not in key and ".lora_B." not in key), None)
-        if feature := unsupported_feature(tuner.peft_config[name]) or extra:
+        if feature := beyond_plain_lora(tuner.model, name):
             raise ValueError(f"An adapter on experts can be combined only with plain LoRA, and not with {feature}")
         for matrix, layer in adapted_layers(tuner.model, name):
             a, b, scale, _ = factors(layer, name)

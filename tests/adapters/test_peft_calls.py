@@ -130,3 +130,13 @@ def test_several_adapters_on_dense_mlps_beside_experts(checkpoint, tmp_path):
     model.add_weighted_adapter(["a", "b"], [0.25, 0.75], "sum", combination_type="cat")
     model.save_pretrained(tmp_path, selected_adapters=["sum"])
     torch.testing.assert_close(logits_of(holding(load_stock, base, tmp_path, "sum")), logits_of(one), rtol=0, atol=1e-4)
+
+
+def test_adapters_named_like_parts_of_the_model_combine(checkpoint, tmp_path):
+    one, model = adapt(load(checkpoint())), load(checkpoint())
+    one.save_pretrained(tmp_path)
+    for name in ("experts", "1"):
+        model = load_adapter(model, tmp_path, adapter_name=name)
+    model.add_weighted_adapter(["experts", "1"], [0.25, 0.75], "sum", combination_type="cat")
+    model.set_adapter("sum")
+    torch.testing.assert_close(logits_of(model), logits_of(one), rtol=0, atol=1e-4)
