@@ -20,11 +20,11 @@ def register(config_class: Any, text_class: type) -> None:
     family = config_class.model_type
 
     def stock(auto_class: str, of: type = config_class.stock_class) -> Any:
-        mapping = MODEL_MAPPING.of(getattr(transformers, auto_class))
-        return mapping[of] if of in mapping else None  # noqa: SIM401
+        return MODEL_MAPPING.of(getattr(transformers, auto_class)).get(of, None)
 
     multimodal = stock("AutoModelForImageTextToText")
     causal = stock("AutoModelForCausalLM") or multimodal
+    text_model = stock("AutoModel", getattr(text_class, "stock_class", text_class))
     models = {
         "AutoModel": (MoeShardModel, stock("AutoModel")),
         "AutoModelForCausalLM": (CompiledGenerate, causal),
@@ -35,12 +35,7 @@ def register(config_class: Any, text_class: type) -> None:
         models = {"AutoModelForSeq2SeqLM": (EncoderDecoder, stock("AutoModelForSeq2SeqLM"))}
     elif family.startswith("diffusion_"):
         raise ValueError(f"{family!r} is not a family that hf_moe_shard supports: it denoises whole blocks")
-    elif not any(
-        map(
-            _has_experts,
-            (causal, stock("AutoModel"), stock("AutoModel", getattr(text_class, "stock_class", text_class))),
-        )
-    ):
+    elif not any(map(_has_experts, (causal, stock("AutoModel"), text_model))):
         raise ValueError(
             f"{family!r} is not a Mixture-of-Experts family that hf_moe_shard supports: it has no routed experts on "
             "Transformers' experts interface. Load such a model without MoeShardConfig."

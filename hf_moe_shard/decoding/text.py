@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
-
 
 class TextStream:
     def __init__(self, tokenizer: Any, stop_strings: Sequence[str]) -> None:
@@ -18,12 +16,9 @@ class TextStream:
         if self.tokenizer is None:
             return ""
         self.pending.append(token)
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
-            # A stream that is kept going raises when a stray byte spoils the byte-fallback character before it.
-            fresh = DecodeStream(self.lead).step(backend, self.pending)
-        else:
-            fresh = None if (rest := self._rest()).endswith("\ufffd") else rest
-        return self._release(fresh, final=False) if fresh else ""
+        # Not tokenizers' DecodeStream, which raises when a stray byte spoils the byte-fallback character before it.
+        fresh = self._rest()
+        return self._release(fresh, final=False) if fresh and not fresh.endswith("\ufffd") else ""
 
     def finish(self) -> str:
         return "" if self.stopped else self._release(self._rest() if self.pending else "", final=True)

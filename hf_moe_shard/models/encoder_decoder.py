@@ -1,7 +1,6 @@
 """Switch Transformers and NLLB-MoE, whose experts are separate modules, on our one experts module."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +22,7 @@ STOCK_NAMES = {
 
 @dataclass
 class Seq2SeqOutput(LazyLogits, Seq2SeqMoEOutput):
-    loss_sum: Tensor | None = None
-    num_tokens: Tensor | None = None
-    make_logits: Callable[[], Tensor] | None = None
+    pass
 
 
 class StackedExperts(nn.Module):

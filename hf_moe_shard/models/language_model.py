@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+from transformers.utils import ModelOutput
 
 from ..experts.derived import Overlay
 from ..upstream.torch import ASSERT_ASYNC, IS_REPLICA
@@ -24,10 +25,15 @@ _CUSTOM_LOSS, _IS_REPLICA = CUSTOM_LOSS.name, IS_REPLICA.name
 _PER_TOKEN_INPUTS = ("attention_mask", "position_ids", "inputs_embeds", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
-class LazyLogits:
-    """Logits that the loss skipped are computed when first asked for."""
+@dataclass
+class LazyLogits(ModelOutput):
+    """What we add to a stock output. Logits that the loss skipped are computed when first asked for."""
 
-    make_logits: Callable[[], Tensor] | None
+    loss_sum: Tensor | None = None
+    """The cross-entropy summed over labelled tokens, with no auxiliary loss."""
+    num_tokens: Tensor | None = None
+    """How many tokens that sum is over."""
+    make_logits: Callable[[], Tensor] | None = None
 
     @property
     def logits(self) -> Tensor | None:
@@ -43,27 +49,23 @@ class LazyLogits:
         if key == "logits":
             return self.logits
         # The loss comes first, and reading it must not make the logits.
-        return super().__getitem__("loss" if key == 0 and "loss" in self else key)  # type: ignore[misc]
+        return super().__getitem__("loss" if key == 0 and "loss" in self else key)
 
     def __contains__(self, key: Any) -> bool:
-        return super().__contains__(key) or (key == "logits" and self.make_logits is not None)  # type: ignore[misc]
+        return super().__contains__(key) or (key == "logits" and self.make_logits is not None)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.logits if key == "logits" else super().get(key, default)  # type: ignore[misc]
+        return self.logits if key == "logits" else super().get(key, default)
 
     def to_tuple(self) -> tuple:
         """As the stock output's, with the logits in their place."""
-        names = (name for name in self.__match_args__ if name not in ("loss_sum", "num_tokens", "make_logits"))  # type: ignore[attr-defined]
+        names = (name for name in self.__match_args__ if name not in LazyLogits.__match_args__)
         return tuple(self[name] for name in names if name in self or name == "logits")
 
 
 @dataclass
 class CausalLMOutput(LazyLogits, MoeCausalLMOutputWithPast):
-    loss_sum: Tensor | None = None
-    """The cross-entropy summed over labelled tokens, with no auxiliary loss."""
-    num_tokens: Tensor | None = None
-    """How many tokens that sum is over."""
-    make_logits: Callable[[], Tensor] | None = None
+    pass
 
 
 class LanguageModel(MoeShardModel):

@@ -1,5 +1,6 @@
 """PyTorch's FSDP2, on the same experts and exchange."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ def shard(base: Any, sharding: Sharding) -> None:
     groups: list[Any] = [dist.group.WORLD, ranks.replica_group]
     world, replicas = (DeviceMesh.from_group(group, ranks.device.type) for group in groups)
     owned = {id(base.get_parameter(name)) for name in expert_parameters(base)}
-    uses = [id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False)]
-    tied = {key for key in uses if uses.count(key) > 1} if len(set(uses)) < len(uses) else set()
+    uses = Counter(id(parameter) for _, parameter in base.named_parameters(remove_duplicate=False))
 
     def wrap(module: nn.Module, mesh: DeviceMesh, **options: Any) -> Any:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
@@ -38,7 +38,7 @@ def shard(base: Any, sharding: Sharding) -> None:
             # (FSDP2's own divide factor is applied twice on a mesh of one rank.)
             wrapped.set_all_reduce_hook(lambda gradients: gradients.div_(ranks.expert_size))
         # A tied embedding and head must share a wrapper, which is the whole model's.
-        if not any(id(parameter) in tied for parameter in unit.parameters()):
+        if not any(uses[id(parameter)] > 1 for parameter in unit.parameters()):
             wrap(unit, world)
     wrap(base, world)
 

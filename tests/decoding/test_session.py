@@ -1,6 +1,5 @@
 from contextlib import ExitStack
 from operator import attrgetter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -361,11 +360,9 @@ def test_a_stray_byte_does_not_end_the_stream():
     backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    without_backend = SimpleNamespace(encode=tokenizer.encode, decode=tokenizer.decode)
-    for stream in (TextStream(tokenizer, []), TextStream(without_backend, [])):
-        pieces = [*map(stream.add, [1, *"é".encode(), 0xE2, 1, 0xE2]), stream.finish()]
-        assert pieces == [" b", "", "é", "", "\ufffd b", "", "\ufffd"]
+    stream = TextStream(PreTrainedTokenizerFast(tokenizer_object=backend), [])
+    pieces = [*map(stream.add, [1, *"é".encode(), 0xE2, 1, 0xE2]), stream.finish()]
+    assert pieces == [" b", "", "é", "", "\ufffd b", "", "\ufffd"]
 
 
 @pytest.mark.parametrize(
