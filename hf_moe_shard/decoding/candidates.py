@@ -56,7 +56,8 @@ class Candidates:
         if (live & (mask[:, -1] == 0)).any():
             raise ValueError("A row ends in padding: pad on the left, or leave the row out with row_mask")
         every, mask = (
-            new if old is None else torch.cat([old, new], dim=1) for old, new in ((self.ids, ids), (self.mask, mask))
+            new.clone() if old is None else torch.cat([old, new], dim=1)
+            for old, new in ((self.ids, ids), (self.mask, mask))
         )
         self._drop_stale_cache()
         # If the forward fails, some layers may have advanced; the next call then starts from the tokens.

@@ -18,5 +18,5 @@ def load_tokenizer(source: str | os.PathLike, gguf_file: str | None = None, **kw
         **kwargs: As for `AutoTokenizer.from_pretrained`, such as `revision`.
     """
     if gguf_file is None:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **kwargs)
+        return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
     return gguf.read_tokenizer(gguf.read_header(locate_gguf(source, gguf_file, kwargs)))

@@ -354,6 +354,15 @@ def test_candidates_follow_a_change_of_adapter_or_weights(checkpoint):
     assert_next_is_right(9)
 
 
+def test_candidates_keep_their_own_copy_of_the_tokens(checkpoint):
+    model, ids = adapt(load(checkpoint())), tokens(2)
+    candidates, buffer = Candidates(model), torch.tensor([ids[:1]])
+    candidates.advance(buffer, 3)
+    randomize(model)
+    top = candidates.advance(buffer.fill_(ids[1]), 3)
+    torch.testing.assert_close(top.log_probs[0], log_probs(model, ids)[-1].topk(3).values)
+
+
 def test_a_stray_byte_does_not_end_the_stream():
     words = {"▁a": 0, "▁b": 1, "▁": 2, "a": 3} | {f"<0x{byte:02X}>": byte for byte in range(128, 256)}
     backend = Tokenizer(models.BPE(words, [("▁", "a")], byte_fallback=True))

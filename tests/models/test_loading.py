@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfig, Qwen3MoeForCausalLM, pipeline
 
-from hf_moe_shard import MoeShardConfig
+from hf_moe_shard import MoeShardConfig, load_tokenizer
 from hf_moe_shard.adapters import SavedAdapter
 from hf_moe_shard.models.structure import experts_of
 from tests import sweep
-from tests.families import FAMILIES, adapt, batch, load, load_stock, logits_of, tiny_config
+from tests.families import FAMILIES, adapt, batch, load, load_stock, logits_of, tiny_config, tiny_tokenizer
 from tests.ranks import on_ranks, peak_growth_of
 
 ALL_NF4 = {"expert_format": "nf4", "dense_format": "nf4", "nf4_double_quant": True}
@@ -250,3 +250,8 @@ def test_a_familys_own_class_cannot_ignore_the_options(checkpoint):
     config = MoeShardConfig.from_pretrained(checkpoint(), expert_format="nf4")
     with pytest.raises(ValueError, match="load with an Auto class"):
         Qwen3MoeForCausalLM.from_pretrained(checkpoint(), config=config)
+
+
+def test_load_tokenizer_takes_auto_tokenizers_arguments(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path, trust_remote_code=False).get_vocab() == tiny_tokenizer().get_vocab()
