@@ -26,10 +26,11 @@ UNFINISHED = "_unfinished"
 
 def describe_run(trainer: Any) -> dict[str, Any]:
     args = trainer.args
+    order = {name: getattr(args, name) for name in ("train_sampling_strategy", "dataloader_drop_last")}
     return {
         "version": 1,
         "examples_per_step": trainer.get_total_train_batch_size(args),
-        "data": trainer.describe_data(),
+        "data": order | trainer.describe_data(),
         "seed": args.seed if args.data_seed is None else args.data_seed,
         "optim": args.optim.value.removesuffix("_fused"),
         "learning_rate": args.learning_rate,
@@ -99,7 +100,7 @@ def save_checkpoint(trainer: Any, write: Callable[[], None]) -> Path:
                 with staged(final, replaces=["*.*"]) as stage:
                     stage.rmdir()
                     _write_state(trainer, (folder / final.name).rename(stage))
-                rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint, True)
+                rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint)
     return final
 
 

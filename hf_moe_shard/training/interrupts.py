@@ -90,6 +90,11 @@ class Interrupts(TrainerCallback):
                 self.save()
             self._exit_if_signalled()
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The best weights are in a checkpoint already, and are not this step's.
+        if not args.load_best_model_at_end:
+            self.on_prediction_step(args, state, control)
+
     on_evaluate, on_epoch_end = on_step_end, on_prediction_step
 
 

@@ -80,7 +80,12 @@ def test_a_resume_that_would_not_be_exact_is_refused(checkpoint, tmp_path):
     shutil.rmtree(tmp_path / "checkpoint-4")
     with pytest.raises(ValueError, match=r"examples per step \(8, now 4\)"):
         train(replace(run, resume=True, args=SAVING | {"gradient_accumulation_steps": 1}))
-    for change, message in (({"seed": 1}, r"seed \(42, now 1\)"), ({"optim": "sgd"}, "not of 'sgd'")):
+    for change, message in (
+        ({"seed": 1}, r"seed \(42, now 1\)"),
+        ({"optim": "sgd"}, "not of 'sgd'"),
+        ({"train_sampling_strategy": "sequential"}, r"train_sampling_strategy \(random, now sequential\)"),
+        ({"dataloader_drop_last": True}, "dataloader_drop_last"),
+    ):
         with pytest.raises(ValueError, match=message):
             train(replace(run, resume=True, args=SAVING | change))
     with pytest.raises(ValueError, match=r"scale of .* the adapter has 2\.0, the model has 4\.0"):

@@ -82,6 +82,22 @@ def test_a_signal_outside_a_step_stops_the_program_too(checkpoint, tmp_path, eve
     assert event == "on_train_end" or checkpoints_in(tmp_path)[-1] == f"checkpoint-{step}"
 
 
+def test_a_signal_after_the_last_step_keeps_a_run_that_has_no_checkpoint(checkpoint, tmp_path):
+    late = at("on_train_end", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        Run(checkpoint(), tmp_path).trainer(callbacks=[late]).train()
+    assert checkpoints_in(tmp_path) == ["checkpoint-3"]
+
+
+def test_the_earliest_checkpoint_is_dropped_whatever_the_folders_dates(checkpoint, tmp_path):
+    run = Run(checkpoint(), tmp_path, args=SAVING | {"save_total_limit": 2})
+    train(run)
+    # As after a copy to another machine.
+    os.utime(tmp_path / "checkpoint-4", (1, 1))
+    train(replace(run, resume=True, args=run.args | {"max_steps": 6}))
+    assert checkpoints_in(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+
+
 def signal_the_job(run):
     def send(step):
         (worker,) = multiprocessing.active_children()
