@@ -115,6 +115,7 @@ class LanguageModel(MoeShardModel):
             return stock_forward(self, **inputs)
         if hasattr(self, _CUSTOM_LOSS):
             given = {"shift_labels": shift_labels, "num_items_in_batch": num_items_in_batch}
+            given |= {"ignore_index": ignore_index} if ignore_index != -100 else {}
             return stock_forward(self, labels=labels, **{k: v for k, v in given.items() if v is not None}, **inputs)
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")

@@ -75,7 +75,7 @@ class MoeTrainerMixin(Trainer):
         loss, sft = super().compute_loss.__func__, getattr(sys.modules.get("trl"), "SFTTrainer", Trainer)
         plain_sft = loss is sft.compute_loss and self.use_chunked_loss and getattr(self.args, "loss_type", "") == "nll"
         plain = (loss is Trainer.compute_loss or plain_sft) and self.compute_loss_func is None
-        self._owns_loss = plain and isinstance(base, LanguageModel)
+        self._owns_loss = plain and isinstance(base, LanguageModel) and not hasattr(base, hooks.CUSTOM_LOSS.name)
         self._skips_sft_step = self._owns_loss and super().prediction_step.__func__ is sft.prediction_step
         self._loss_options = {"label_smoothing": self.args.label_smoothing_factor, "use_cache": False}
         if self._owns_loss:
@@ -180,7 +180,9 @@ class MoeTrainerMixin(Trainer):
             # Seq2SeqTrainer's choice would count the examples that are repeated to even out the ranks.
             self.gather_function = self.accelerator.gather_for_metrics
         self._interrupts.shield_workers(dataloader)
-        self._held_out = HeldOutLoss(base_of(self.model), self.args, dataloader) if self._owns_loss else None
+        # A subclass may add to the model's loss, or compute another.
+        by_token = self._owns_loss and type(self).compute_loss is MoeTrainerMixin.compute_loss
+        self._held_out = HeldOutLoss(base_of(self.model), self.args, dataloader) if by_token else None
         with self.engine.evaluating(self):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         key, held_out, self._held_out = f"{kwargs.get('metric_key_prefix', 'eval')}_loss", self._held_out, None
@@ -193,7 +195,10 @@ class MoeTrainerMixin(Trainer):
     ) -> Any:
         stock = partial(Trainer.prediction_step, self) if self._skips_sft_step else super().prediction_step
         if self._owns_loss:
-            ignore_keys = [*(ignore_keys or self.model.config.keys_to_ignore_at_inference), "aux_loss", "router_logits"]
+            added = ["loss_sum", "num_tokens", "aux_loss", "router_logits"]
+            ignore_keys = [*(ignore_keys or self.model.config.keys_to_ignore_at_inference), *added]
+        if not self._held_out:
+            return stock(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
 
         def step(batch: dict[str, Any], loss_only: bool) -> Any:
             self._wants_loss_only = bool(loss_only)
@@ -202,7 +207,7 @@ class MoeTrainerMixin(Trainer):
             finally:
                 self._wants_loss_only = False
 
-        return (partial(self._held_out.run, step) if self._held_out else step)(inputs, prediction_loss_only)
+        return self._held_out.run(step, inputs, prediction_loss_only)
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "train_loss" in logs and self._finished_before:
@@ -211,7 +216,9 @@ class MoeTrainerMixin(Trainer):
         has_counts = logs.keys() & {"loss", "train_loss"} and self.routing.counts
         scalars, lists = self.routing.summarize(self.args.device) if has_counts else ({}, {})
         # A NumPy number or a tensor in the history would make the next checkpoint fail.
-        super().log(denumpify_detensorize(logs) | scalars, *args, **kwargs)
+        logs.update(denumpify_detensorize(logs) | scalars)
+        # Not a copy: `evaluate` returns this dict, with what callbacks and other trainers add to it.
+        super().log(logs, *args, **kwargs)
         self.state.log_history[-1].update(lists)
         if "train_loss" in logs or ("eval_loss" in logs and self.state.global_step):
             record = base_of(self.model).training_record = training_record(self)

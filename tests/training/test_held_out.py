@@ -54,3 +54,14 @@ def held_out_loss_of_packs(path, output):
 def test_packs_that_do_not_fill_the_last_batch_count_once(checkpoint, tmp_path):
     expected = load_stock(checkpoint())(**pad(DATA)).loss.item()
     assert on_ranks(2, held_out_loss_of_packs, checkpoint(), tmp_path) == [(3, pytest.approx(expected, abs=1e-5))] * 2
+
+
+def test_a_subclass_with_its_own_loss_is_evaluated_by_it(checkpoint, tmp_path):
+    class Penalized(MoeTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            loss, outputs = super().compute_loss(model, inputs, True, **options)
+            return (loss + 10, outputs) if return_outputs else loss + 10
+
+    expected = load_stock(checkpoint())(**pad(DATA)).loss.item() + 10
+    trainer = Penalized(load(checkpoint()), arguments(tmp_path, per_device_eval_batch_size=len(DATA)), pad)
+    assert trainer.evaluate(DATA)["eval_loss"] == pytest.approx(expected, abs=1e-5)

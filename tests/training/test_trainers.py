@@ -1,10 +1,12 @@
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import PeftModel
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
+from transformers.loss.loss_utils import ForCausalLMLoss
 from trl import SFTConfig, SFTTrainer
 
 from hf_moe_shard import ExpertLoraConfig, MoeTrainer, MoeTrainerMixin
@@ -125,3 +127,29 @@ def test_an_fp16_models_gradients_do_not_underflow_in_a_large_batch(checkpoint, 
 def test_a_mixin_that_is_not_listed_first_is_refused():
     with pytest.raises(TypeError, match="List MoeTrainerMixin first"):
         type("Wrong", (SFTTrainer, MoeTrainerMixin), {})
+
+
+def test_a_metric_that_a_callback_adds_is_returned(checkpoint, tmp_path):
+    """SFTTrainer adds its token accuracy in the same way, and `metric_for_best_model` may name either."""
+
+    class Perplexity(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logs["eval_perplexity"] = math.exp(logs["eval_loss"])
+
+    run = Run(checkpoint(), tmp_path)
+    ours, stock = (run.trainer(kind, callbacks=[Perplexity()]).evaluate() for kind in (MoeTrainer, Trainer))
+    assert ours.keys() == stock.keys() >= {"eval_perplexity"}
+
+
+def test_ignore_keys_leaves_the_logits_alone_as_predictions(checkpoint, tmp_path):
+    predictions = Run(checkpoint(), tmp_path).trainer().predict(examples(2), ignore_keys=["cache"]).predictions
+    assert predictions.shape[:2] == pad(examples(2))["labels"].shape
+
+
+def test_a_models_own_loss_function_keeps_smoothing_and_ignore_index(checkpoint, tmp_path):
+    found, inputs = [], pad(examples(4))
+    for kind, model in ((MoeTrainer, load(checkpoint())), (Trainer, load_stock(checkpoint()))):
+        model.loss_function = ForCausalLMLoss
+        smoothed = kind(model, arguments(tmp_path, label_smoothing_factor=0.3)).compute_loss(model, dict(inputs))
+        found.append((smoothed, model(**inputs | {"labels": inputs["input_ids"]}, ignore_index=0).loss))
+    torch.testing.assert_close(*found)
