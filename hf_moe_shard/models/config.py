@@ -189,4 +189,4 @@ def _describes_model(key: str) -> bool:
 
 
 def locate_gguf(source: str | os.PathLike, gguf_file: str, kwargs: dict[str, Any]) -> list[str]:
-    return gguf.locate(source, gguf_file, **{name: kwargs[name] for name in HUB_ARGUMENTS if kwargs.get(name)})
+    return gguf.locate(source, gguf_file, **{name: kwargs[name] for name in HUB_ARGUMENTS & kwargs.keys()})

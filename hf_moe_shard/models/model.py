@@ -187,11 +187,11 @@ class MoeShardModel(Mixin, PreTrainedModel):
             if is_first_rank():
                 state = {name: found[id(tensor)] for name, tensor in whole.tensors.items()}
                 # Transformers transposes some tensors if their shape is not the parameter's, which is only a slice.
-                vars(self)["get_parameter"] = state.__getitem__
+                self.__dict__["get_parameter"] = state.__getitem__
                 try:
                     self._write(save_directory, **{"max_shard_size": "5GB"} | kwargs | {"state_dict": state})
                 finally:
-                    del vars(self)["get_parameter"]
+                    del self.__dict__["get_parameter"]
 
     def _write(self, folder: str | os.PathLike, **kwargs: Any) -> None:
         if kwargs.get("push_to_hub"):

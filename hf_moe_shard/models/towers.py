@@ -38,7 +38,7 @@ def borrow_media(backbone: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"layer: in one step, ranks may differ in one kind of media only, and they have {found}")
     lender, encode = found.index(names), getattr(backbone, f"get_{MEDIA[names.pop()]}_features")
     own = {name: inputs[name] for name in inspect.signature(encode).parameters if inputs.get(name) is not None}
-    lent = [send_to_device(own, "cpu") if dist.get_rank() == lender else None]
+    lent: list[Any] = [send_to_device(own, "cpu") if dist.get_rank() == lender else None]
     dist.broadcast_object_list(lent, lender, control_group(dist.group.WORLD))
     return inputs if found[dist.get_rank()] else inputs | {"borrowed": partial(_encode, encode, lent[0])}
 

@@ -13,8 +13,9 @@ import torch
 import transformers.utils.hub
 from huggingface_hub import ModelCard
 from peft import PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
 
-from hf_moe_shard import ExpertLoraConfig, load_adapter
+from hf_moe_shard import ExpertLoraConfig, MoeShardConfig, load_adapter
 from hf_moe_shard.cli import main
 from tests.fake_hub import TOKEN, FakeHub
 from tests.families import adapt, load, logits_of, randomize, tiny_tokenizer
@@ -203,4 +204,12 @@ def test_token_false_keeps_the_token_at_home(hub, checkpoint):
     adapt(load(checkpoint())).push_to_hub("user/tuned")
     hub.credentials.clear()
     PeftModel.from_pretrained(load(checkpoint()), "user/tuned", token=False)
+    assert hub.credentials == {None}
+
+
+def test_token_false_keeps_it_at_home_for_a_gguf_base(hub, checkpoint, tmp_path):
+    write_gguf(checkpoint(**wide("qwen3_moe")), tmp_path / "base")
+    hub.repos["user/base"] = {"model.gguf": (tmp_path / "base/model.gguf").read_bytes()}
+    config = MoeShardConfig.from_pretrained("user/base", gguf_file="model.gguf", token=False)
+    AutoModelForCausalLM.from_pretrained("user/base", config=config, token=False)
     assert hub.credentials == {None}
