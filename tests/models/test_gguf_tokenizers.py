@@ -40,7 +40,7 @@ def test_llama_cpps_vectors(vocabularies, name):
 
 def tokenizer_of(pre, tokens, merges=(), types=None, **ids):
     fields = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": merges, "token_type": types or [], **ids}
-    return gguf.read_tokenizer(gguf.Header({f"tokenizer.ggml.{key}": value for key, value in fields.items()}, {}, {}))
+    return gguf.read_tokenizer(gguf.Header({f"tokenizer.ggml.{key}": value for key, value in fields.items()}, {}))
 
 
 @pytest.mark.parametrize(

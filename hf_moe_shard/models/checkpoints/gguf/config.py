@@ -151,7 +151,7 @@ def _gemma4(file: _Metadata) -> dict[str, Any]:
         raise CheckpointError("load: the GGUF file's attention.sliding_window_pattern must end with a full layer")
     # llama.cpp stops a pair of channels from rotating by dividing its frequency by 1e30.
     stored = file.header.tensors.get("rope_freqs.weight")
-    divisors = file.header.data("rope_freqs.weight").view("f4").tolist() if stored and stored.type == "F32" else []
+    divisors = stored.data.view("f4").tolist() if stored and stored.type == "F32" else []
     rotated = divisors.count(1)
     if len(divisors) != file.head_dim // 2 or min(divisors[rotated:], default=1e30) < 1e29:
         raise CheckpointError("load: the GGUF file's rope_freqs.weight is missing, or is not Gemma 4's")

@@ -23,23 +23,22 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 
 
-class Descriptor(NamedTuple):
+class FileTensor(NamedTuple):
+    file: OpenFile
     shape: tuple[int, ...]
     type: str
-    path: str
     start: int
     size: int
+
+    @property
+    def data(self) -> np.ndarray:
+        """Its bytes, in the mapped file."""
+        return self.file.mapping[self.start : self.start + self.size]
 
 
 class Header(NamedTuple):
     metadata: dict[str, Any]
-    tensors: dict[str, Descriptor]
-    files: dict[str, OpenFile]
-
-    def data(self, name: str) -> np.ndarray:
-        """A tensor's bytes, in the mapped file."""
-        tensor = self.tensors[name]
-        return self.files[tensor.path].mapping[tensor.start : tensor.start + tensor.size]
+    tensors: dict[str, FileTensor]
 
 
 def split_names(name: str) -> list[str]:
@@ -53,20 +52,19 @@ def split_names(name: str) -> list[str]:
 
 
 def read_header(paths: list[str]) -> Header:
-    files = {file.path: file for file in open_together(paths)}
-    parts = [_read_part(path, file.identity) for path, file in files.items()]
-    tensors = {name: descriptor for part in parts for name, descriptor in part.tensors.items()}
-    metadata = parts[0].metadata
+    parts = [(file, *_read_part(file.path, file.identity)) for file in open_together(paths)]
+    listed = [(name, FileTensor(file, *place)) for file, _, places in parts for name, *place in places]
+    metadata = parts[0][1]
     if (count := metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(f"load: {paths[0]} is one of {count} parts; keep their names as published")
-    if len(tensors) != sum(len(part.tensors) for part in parts):
-        raise CheckpointError(f"load: two parts of {paths[0]} hold the same tensor")
-    return Header(metadata, tensors, files)
+    if len(tensors := dict(listed)) < len(listed):
+        raise CheckpointError(f"load: two tensors in {paths[0]} or its other parts have one name")
+    return Header(metadata, tensors)
 
 
 @lru_cache(maxsize=MAX_SPLITS)
-def _read_part(path: str, identity: tuple[int, int, int]) -> Header:
-    """It holds no file, so that the cache keeps none open and two models share no mapping."""
+def _read_part(path: str, identity: tuple[int, int, int]) -> tuple[dict[str, Any], list[tuple]]:
+    """The metadata, and each tensor's name and place. The cache holds no file, so two models share no mapping."""
     file, size = OpenFile(path), identity[1]
     if file.identity != identity:
         raise CheckpointError(f"load: {path} changed while it was being read")
@@ -81,18 +79,17 @@ def _read_part(path: str, identity: tuple[int, int, int]) -> Header:
         metadata = {reader.string(): reader.value(*reader.numbers("I")) for _ in range(key_count)}
         listed = [reader.descriptor() for _ in range(tensor_count)]
         data = reader.at + -reader.at % metadata.get("general.alignment", 32)
-        tensors = {}
+        places = []
         for name, shape, number, offset in listed:
             kind = gguf.GGMLQuantizationType(number)
             values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-            tensors[name] = Descriptor(shape, kind.name, path, data + offset, math.prod(shape) // values * block_bytes)
-            if shape[-1] % values or data + offset + tensors[name].size > size:
+            length = math.prod(shape) // values * block_bytes
+            places.append((name, shape, kind.name, data + offset, length))
+            if shape[-1] % values or data + offset + length > size:
                 raise ValueError(f"{name}, {kind.name} {shape}, does not fit in the file")
-        if len(tensors) < len(listed):
-            raise ValueError("two tensors have one name")
     except (struct.error, ValueError, TypeError, ZeroDivisionError) as error:
         raise CheckpointError(f"load: {path} is truncated or corrupt: {error}") from None
-    return Header(metadata, tensors, {})
+    return metadata, places
 
 
 class _Reader:
