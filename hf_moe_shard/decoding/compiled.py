@@ -99,4 +99,5 @@ class CompiledForward:
         sizes = {name: size + -size % 64 + 64 for name, size in self._sizes(tokens).items()}
         memory = np.empty(sum(sizes.values()) + 64, np.uint8)
         starts = np.cumsum([0, *sizes.values()]) + memory.ctypes.data + -memory.ctypes.data % 64
-        return memory, Buffers(self.line, **dict(zip(sizes, starts.tolist(), strict=False)))
+        buffers = Buffers(self.line, **dict(zip(sizes, starts.tolist(), strict=False)))
+        return memory, buffers._replace(integers=0) if self.dtype == torch.float32 else buffers

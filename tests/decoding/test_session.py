@@ -56,14 +56,14 @@ def without_near_ties(model, ids):
 
 
 def assert_follows_the_forward(model, length=230):
-    """Every token, of a batch and then of single tokens on that batch's cache."""
+    """Every token, of a batch and then of single tokens on that batch's cache. An fp32 model's products stay fp32."""
     ids = without_near_ties(model, tokens(length + 30))
     expected, session = log_probs(model, ids), Session(model, compiled=True)
     scores = expected[range(length - 1), ids[1:length]].tolist()
-    assert session.score(ids[:length]) == pytest.approx(scores, abs=5e-3)
+    assert session.score(ids[:length]) == pytest.approx(scores, abs=1e-4)
     for position in range(length - 1, len(ids)):
         logits = session._forward.advance([ids[position]], position, 1)[0]
-        torch.testing.assert_close(logits.log_softmax(-1), expected[position], rtol=0, atol=5e-3)
+        torch.testing.assert_close(logits.log_softmax(-1), expected[position], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -54,6 +54,29 @@ def test_an_outlier_where_a_packed_weight_is_smallest(kind, rows):
     assert_as_fine_as_bf16(backend_for(CPU).matmul(x, weight), x, values[0].T)
 
 
+@pytest.mark.parametrize("kind", WEIGHT_KINDS)
+def test_one_row_with_outliers_of_every_size(kind):
+    """Integer products give way to fp32 somewhere along these powers, and sooner where a weight is nearly zero."""
+    weight, values = make_weight(kind, 1, CPU)
+    channels = values[0].abs().amin(0).argsort()
+    for power in range(-18, 19, 2):
+        for count in (1, 12):
+            x = torch.randn(1, values.shape[2]).bfloat16()
+            x[:, channels[:count]] *= 2.0**power
+            assert_as_fine_as_bf16(backend_for(CPU).matmul(x, weight), x, values[0].T)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "Q4_K", "Q8_0", "int4-128"])
+def test_one_row_at_the_ends_of_the_range(kind):
+    weight, values = make_weight(kind, 1, CPU)
+    for scale in (0, 1e-33, 1e-12, 1e25):
+        x = (torch.randn(1, values.shape[2]) * scale).bfloat16()
+        assert_as_fine_as_bf16(backend_for(CPU).matmul(x, weight), x, values[0].T)
+    for poison in (torch.nan, torch.inf):
+        x = torch.randn(1, values.shape[2]).bfloat16().index_fill(1, torch.tensor(70), poison)
+        assert not backend_for(CPU).matmul(x, weight).isfinite().any()
+
+
 def test_one_row_with_tiny_values_where_a_packed_weight_is_huge():
     scales, codes = torch.tensor([2.0**13] + [1.0] * 7).half(), torch.randint(-127, 128, (8, 8, 32), dtype=torch.int8)
     blocks = torch.cat([scales.view(torch.uint8).view(8, 2).expand(8, 8, 2), codes.view(torch.uint8)], dim=2)

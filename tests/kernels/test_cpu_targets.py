@@ -49,10 +49,14 @@ def test_avx512_compiles_to_its_own_instructions():
     script = """
 import numba
 from hf_moe_shard.kernels.cpu import tiles, vectors as v
+from hf_moe_shard.kernels.cpu.decoders import blocks, nf4
+@v.primitive(v.floats, v.address)
+def levels(builder, at):
+    return nf4._levels(blocks.Memory(builder, at).read(0, 16))[:16].value
 @numba.njit("void(int64)")
 def sample(at):
     tiles.try_int16_tile(tiles.listed_at(at), at, at, at, at, at)
-    v.store_bfloat16(at, v.exp(v.look_up(v.load_table(at), v.load_nibbles(at))))
+    v.store_bfloat16(at, v.exp(levels(at)))
     v.transpose_square(at, at, at, at)
 print(sample.inspect_asm(sample.signatures[0]))
 """

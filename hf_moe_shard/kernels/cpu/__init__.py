@@ -66,19 +66,19 @@ class NumbaBackend(Backend):
         out = _empty(x, rows, columns, out_dtype)
 
         along_depth = transpose != (isinstance(weight.format, Float) and weight.format.transposed)
-        runs, update = None, NO_PRODUCT
-        if AVX2 and out.dtype != torch.float32 and stored_rows > FEW_ROWS:
+        runs, update, exact = None, NO_PRODUCT, out.dtype == torch.float32
+        if AVX2 and not exact and stored_rows > FEW_ROWS:
             block = depth_block.py_func(along_depth)
             runs = empty_on_cpu((run_at.py_func(0, block, -(-depth // block) * stored_rows),), torch.uint8)
             narrow_rows(matrix(x), stored_rows, depth, block, pointer(runs))
-        main = Product(matrix(x, gather), described, along_depth, depth, pointer(runs), stored_rows)
+        main = Product(matrix(x, gather), described, along_depth, depth, exact, pointer(runs), stored_rows)
         if low_rank is not None:
             reduced, factor = _floats(low_rank.rows), float_weight(_floats(low_rank.factor))
             update = Product(matrix(reduced), stored(factor), transpose, reduced.shape[1])  # type: ignore[arg-type]
         bias = None if bias is None else _floats(bias).view(experts, columns)
         # Wide blocks stream best, but every thread needs a few tasks.
         few_tasks = experts * columns < 4 * MAX_COLUMNS * torch.get_num_threads()
-        wide = along_depth and not (few_tasks and column_step(weight.format) < MAX_COLUMNS)
+        wide = (along_depth or stored_rows <= FEW_ROWS) and not (few_tasks and column_step(weight.format) < MAX_COLUMNS)
         task = TASK_ROWS if columns >= _WIDE else TASK_ROWS // 10, MAX_COLUMNS if wide else MAX_COLUMNS // 2
         operands = main, update, ABSENT if bias is None else matrix(bias), matrix(out), pointer(offsets)
         grouped_matmul(*operands, experts, rows, columns, *task, row_width=max(depth, update.depth))

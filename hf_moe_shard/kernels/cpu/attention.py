@@ -10,7 +10,7 @@ import numpy as np
 
 from . import vectors as v
 from .dropout import drop_run, write_column_keys
-from .launch import Team, kernel, next_task
+from .launch import Team, kernel, tasks
 from .rows import Matrix, add_scaled, dot, read_block, read_row, round_up, write_block
 from .target import LANES, helper, inline
 from .tiles import HEIGHT, PANEL_STEP, WIDTH, add_float_tile, evenly_spaced
@@ -65,10 +65,7 @@ def attention(team: Team, x: Heads, out: Matrix, grads: Heads, visible: int, n: 
     key_panels, value_panels, key_grads = keys + 2 * size, keys + 3 * size, keys + 4 * size
     value_grads, queries, block = keys + 5 * size, keys + 6 * size, QUERY_BLOCK * stride
     incoming, sums, weights = queries + block, queries + 2 * block, queries + 3 * block
-    while True:
-        task = next_task(team)
-        if task >= n.batch * n.key_heads:
-            break
+    for task in tasks(team, n.batch * n.key_heads):
         batch, key_column = task // n.key_heads, task % n.key_heads * n.width
         read_block(x.key, batch * n.keys, n.keys, key_column, n.width, keys, size // stride, stride)
         read_block(x.value, batch * n.keys, n.keys, key_column, n.width, values, size // stride, stride)

@@ -12,7 +12,7 @@ import math
 from typing import NamedTuple
 
 from . import vectors as v
-from .launch import Team, kernel, next_task
+from .launch import Team, kernel, tasks
 from .rows import Matrix, add_scaled, dot, read_block, round_up, write_block
 from .target import helper, inline
 from .tiles import PANEL_STEP, WIDTH
@@ -64,10 +64,7 @@ def delta_rule(team: Team, x: Tokens, out: Matrix, grads: Tokens, states: tuple,
     """
     backward, heads, keys, values = grads.beta != 0, n.key_heads * n.group, n.key_width, n.value_width
     stride = 4 * round_up(max(keys, values), WIDTH)
-    while True:
-        task = next_task(team)
-        if task >= n.documents * n.key_heads:
-            break
+    for task in tasks(team, n.documents * n.key_heads):
         document, key_head = divmod(task, n.key_heads)
         first = v.int32_at(bounds + 4 * document)
         length = v.int32_at(bounds + 4 * document + 4) - first

@@ -7,7 +7,7 @@ once, or in a forked worker.
 import ctypes
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,9 +93,13 @@ def share(team: Team, count: int) -> range:
     return range(count * team.thread // team.size, count * (team.thread + 1) // team.size)
 
 
-@inline
-def next_task(team: Team) -> int:
-    return v.take_ticket(team.counter)
+@helper
+def tasks(team: Team, count: int) -> Iterator[int]:
+    """The tasks of `range(count)` that this thread is the first to ask for."""
+    task = v.take_ticket(team.counter)
+    while task < count:
+        yield task
+        task = v.take_ticket(team.counter)
 
 
 def _launch(parallel_for: int, job: tuple) -> None:

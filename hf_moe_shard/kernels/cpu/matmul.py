@@ -10,9 +10,8 @@ import numpy as np
 
 from . import panels
 from . import vectors as v
-from .decoders import NOTHING, Stored, decode_tile
-from .decoders.interface import try_dot_rows
-from .launch import SCRATCH_BYTES, Team, kernel, next_task
+from .decoders import DOT, NOTHING, Stored, decode_tile, dot_rows
+from .launch import SCRATCH_BYTES, Team, kernel, tasks
 from .panels import MAX_COLUMNS, MAX_DEPTH, PANELS_BYTES, STAGING_BYTES, Window, pack_columns, pack_rows, panel_bytes
 from .rows import ABSENT, Matrix, add_scaled, dot, read_row, round_up, source_row, write_row
 from .target import LANES, helper, inline
@@ -36,8 +35,10 @@ class Product(NamedTuple):
     weight: Stored
     transpose: bool
     depth: int
+    exact: bool = True
+    """False if the result need only be as fine as bf16."""
     runs: int = 0
-    """The address of x as int16 runs, or 0 to multiply in fp32."""
+    """The address of x as int16 runs, or 0 for tiles in fp32."""
     stored_rows: int = 0
     """How many rows those runs hold."""
 
@@ -76,10 +77,7 @@ def grouped_matmul(
 ) -> None:
     spans = split_groups(offsets, experts, rows, row_block)
     blocks = (columns + column_block - 1) // column_block
-    while True:
-        task = next_task(team)
-        if task >= len(spans) * blocks:
-            break
+    for task in tasks(team, len(spans) * blocks):
         expert, first, count = spans[task // blocks, 0], spans[task // blocks, 1], spans[task // blocks, 2]
         column = task % blocks * column_block
         width = min(column_block, columns - column)
@@ -175,13 +173,16 @@ def _add_product(p: Product, task: Task, sums: int, stride: int, work: int) -> N
 
 @helper
 def _add_few_rows(p: Product, task: Task, sums: int, stride: int, work: int) -> None:
-    """Memory sets the pace here, so each row is multiplied in fp32 with the weight as it lies."""
+    """Memory sets the pace here, so each row is multiplied with the weight as it lies."""
     (expert, first, count, column, width), products, values = task, work, work + _ROW_BYTES
+    spare = values + 4 * round_up(p.depth, LANES)
     for row in range(count):
         read_row(p.x, first + row, 0, p.depth, values)
         v.zero_bytes(products, 4 * round_up(width, LANES))
-        if not try_dot_rows(p.weight, expert, column, width, values, p.depth, products):
-            _decode_and_dot(p, expert, column, width, values, products, values + 4 * round_up(p.depth, LANES))
+        if p.weight[DOT]:
+            dot_rows(p.weight, expert, column, width, values, p.exact, spare, products, 4)
+        else:
+            _decode_and_dot(p, expert, column, width, values, products, spare)
         add_scaled(sums + row * stride, products, 1.0, width)
 
 

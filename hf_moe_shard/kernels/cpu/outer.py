@@ -1,7 +1,7 @@
 """Per-expert `left.T @ right`: the gradient of a LoRA factor or of a float weight. Sums are in fp32."""
 
 from . import vectors as v
-from .launch import Team, kernel, next_task
+from .launch import Team, kernel, tasks
 from .matmul import group_bounds
 from .rows import Matrix, read_row, round_up, write_row
 from .target import LANES
@@ -20,10 +20,7 @@ def grouped_outer(
     rights, sums = lefts + _DEPTH * _ROW_BYTES, lefts + 2 * _DEPTH * _ROW_BYTES
     # Tiles read past a block's edge into spare sums; stray subnormals there would be slow.
     v.zero_bytes(lefts, 2 * _DEPTH * _ROW_BYTES)
-    while True:
-        task = next_task(team)
-        if task >= experts * down * across:
-            break
+    for task in tasks(team, experts * down * across):
         expert, top, column = task // (down * across), task // across % down * _BLOCK, task % across * _BLOCK
         tall, wide = min(_BLOCK, height - top), min(_BLOCK, width - column)
         left_stride, stride = 4 * (round_up(tall, LANES) + LANES), 4 * (round_up(wide, WIDTH) + LANES)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -37,14 +38,10 @@ def cached(decorator: Callable, function: Callable, *signature: Any, **options: 
         return decorator(*signature, error_model="numpy", **options)(function)
 
 
-def helper(function: Callable) -> Any:
-    """Compile a function that only other compiled code calls."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
-
-def inline(function: Callable) -> Any:
-    """The same, for a function that must melt into its caller's loop."""
-    return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper: Callable[..., Any] = partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""Compile a function that only other compiled code calls."""
+inline = partial(helper, forceinline=True)
+"""The same, for a function that must melt into its caller's loop."""
 
 
 def specialized(function: Callable, name: str, constants: dict[str, Any]) -> Callable:

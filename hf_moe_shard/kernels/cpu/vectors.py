@@ -83,16 +83,11 @@ def multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return call(builder, name, WORDS, builder.bitcast(a, halves), builder.bitcast(b, halves))
 
 
-def permuted(builder: ir.IRBuilder, entries: ir.Value, picks: ir.Value) -> ir.Value:
-    """One of LANES floats for each lane, by its lowest bits. Needs AVX2."""
-    return call(builder, "llvm.x86.avx512.permvar.sf.512" if AVX512 else "llvm.x86.avx2.permps", FLOATS, entries, picks)
-
-
 def _lanes(kind: ir.Type) -> ir.VectorType:
     return ir.VectorType(kind, LANES)
 
 
-def _reader(result: Any, kind: ir.Type) -> Any:
+def reader(result: Any, kind: ir.Type) -> Any:
     return primitive(result, address)(lambda b, at: read(b, at, kind))
 
 
@@ -100,7 +95,7 @@ def _widening_reader(result: Any, kind: ir.Type, wide: ir.Type, signed: bool = F
     return primitive(result, address)(lambda b, at: (b.sext if signed else b.zext)(read(b, at, kind), wide))
 
 
-load, load_words = _reader(floats, FLOATS), _reader(words, WORDS)
+load, load_words = reader(floats, FLOATS), reader(words, WORDS)
 load_halfwords = _widening_reader(words, _lanes(I16), WORDS)
 load_bytes = _widening_reader(words, _lanes(I8), WORDS)
 store = primitive(types.void, address, floats)(write)
@@ -108,7 +103,7 @@ store_words = primitive(types.void, address, words)(write)
 store_halfwords = primitive(types.void, address, words)(lambda b, at, v: write(b, at, b.trunc(v, _lanes(I16))))
 store_bytes = primitive(types.void, address, words)(lambda b, at, v: write(b, at, b.trunc(v, _lanes(I8))))
 
-float_at, int64_at = _reader(types.float32, F32), _reader(types.int64, I64)
+float_at, int64_at = reader(types.float32, F32), reader(types.int64, I64)
 int32_at = _widening_reader(types.int64, I32, I64, signed=True)
 halfword_at = _widening_reader(types.int64, I16, I64)
 byte_at = _widening_reader(types.int64, I8, I64)
@@ -151,7 +146,7 @@ for _name in ("add", "mul", "and_", "or_", "xor", "lshift", "rshift"):
     _overload_operator(getattr(operator, _name), words, {"lshift": "shl", "rshift": "lshr"}.get(_name, _name))
 
 
-def reducer(merge: Callable) -> Callable:
+def _reducer(merge: Callable) -> Callable:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         while (half := value.type.count // 2) > 0:
             low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
@@ -161,8 +156,8 @@ def reducer(merge: Callable) -> Callable:
     return emit
 
 
-total = primitive(types.float32, floats)(reducer(lambda b, x, y: b.fadd(x, y)))
-largest = primitive(types.float32, floats)(reducer(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y)))
+total = primitive(types.float32, floats)(_reducer(lambda b, x, y: b.fadd(x, y)))
+largest = primitive(types.float32, floats)(_reducer(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y)))
 first_lane = primitive(types.float32, floats)(lambda b, value: b.extract_element(value, I32(0)))
 
 
@@ -185,39 +180,6 @@ def copy_bytes(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, count:
 @primitive(types.void, address, types.int64)
 def zero_bytes(builder: ir.IRBuilder, target: ir.Value, count: ir.Value) -> None:
     cgutils.memset(builder, builder.inttoptr(target, I8.as_pointer()), count, 0)
-
-
-@primitive(words, address)
-def load_nibbles(builder: ir.IRBuilder, at: ir.Value) -> ir.Value:
-    """LANES 4-bit codes, high nibble first. Bits above each lane's lowest four are left over from other codes."""
-    if LANES == 16:
-        packed = read(builder, at, ir.VectorType(I32, 2))
-        packed = shuffle(builder, packed, packed, [lane // 8 for lane in range(LANES)])
-    else:
-        packed = read(builder, at, ir.IntType(4 * LANES))
-        packed = spread(builder, packed if LANES == 8 else builder.zext(packed, I32))
-    return builder.lshr(packed, ir.Constant(WORDS, [4 * (lane % 8 ^ 1) for lane in range(LANES)]))
-
-
-_TABLE = ir.VectorType(F32, 16)
-table = Vector("table", _TABLE)
-load_table = _reader(table, _TABLE)
-
-
-@primitive(floats, table, words)
-def look_up(builder: ir.IRBuilder, entries: ir.Value, codes: ir.Value) -> ir.Value:
-    """One of 16 entries for each lane, by its lowest four bits."""
-    if AVX512:
-        return permuted(builder, entries, codes)
-    if AVX2:
-        halves = (shuffle(builder, entries, entries, range(start, start + 8)) for start in (0, 8))
-        low, high = (permuted(builder, half, codes) for half in halves)
-        return builder.select(builder.icmp_signed("<", builder.shl(codes, WORDS(28)), WORDS(0)), high, low)
-    result, codes = ir.Constant(FLOATS, ir.Undefined), builder.and_(codes, WORDS(15))
-    for lane in map(I32, range(LANES)):
-        entry = builder.extract_element(entries, builder.extract_element(codes, lane))
-        result = builder.insert_element(result, entry, lane)
-    return result
 
 
 @primitive(types.void, address, types.int64, address, types.int64)

@@ -9,7 +9,7 @@ import torch
 from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Shape, Weight
 from ....formats.joined import half, halves_step
 from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
-from .interface import NOTHING, Decoder, Stored, decode_tile, dot_rows
+from .interface import DOT, NOTHING, Decoder, Stored, decode_tile, dot_rows
 
 _DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
     Float: floats.decoder,
@@ -74,4 +74,4 @@ def stored(weight: Weight) -> Stored | None:
             f"{weight.shape.experts * expert_bytes} bytes on the CPU, but has {data.nbytes} on {data.device}"
         )
     stride = data.stride(0) if apart else expert_bytes
-    return decoder.address, parameters, data.data_ptr(), stride, decoder.dot, int(decoder.takes_floats)
+    return decoder.address, parameters, data.data_ptr(), stride, decoder.dot

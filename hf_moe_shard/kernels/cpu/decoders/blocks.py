@@ -1,22 +1,19 @@
-"""Integer formats, described once for both of their uses: decoding a tile, and the dot product for a single row.
+"""Block formats, described once for both of their uses: decoding a tile, and the dot product for a single row.
 
 A description says how one block's bytes give 32-byte runs of codes and their scales. It runs at compile time, on
 `Lanes`, and so reads like NumPy while it emits vector instructions.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partialmethod
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 
 from .. import vectors as v
-from ..target import AVX2, LANES
+from ..target import AVX2
 
 RUN = 32
-LONG_BLOCK = 8 * RUN
-_CHAINS = 2
-"""A dot product adds to this many vectors in turn, to hide the latency of each addition."""
 
 
 class Lanes:
@@ -32,6 +29,7 @@ class Lanes:
         return Lanes(self.builder, getattr(self.builder, instruction)(self.value, *operands))
 
     def _binary(self, instruction: str, other: Any) -> "Lanes":
+        instruction = f"f{instruction}" if self.kind == v.F32 else instruction
         if not isinstance(other, Lanes):
             return self._emit(instruction, ir.Constant(self.value.type, other))
         count = max(len(self), len(other))
@@ -47,29 +45,28 @@ class Lanes:
     def split(self, size: int) -> list["Lanes"]:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
+    def parts(self, count: int) -> list["Lanes"]:
+        return self.split(len(self) // count)
+
     def stretched(self, count: int) -> "Lanes":
         return self if count == len(self) else self[[lane * len(self) // count for lane in range(count)]]
 
-    def __and__(self, other: Any) -> "Lanes":
-        return self._binary("and_", other)
+    def merged(self, merge: Callable, count: int) -> "Lanes":
+        """Merge each of `count` groups of neighbours into one lane."""
+        if not (half := len(self) // count // 2):
+            return self
+        low, high = (self[[lane for lane in range(len(self)) if lane // half % 2 == side]] for side in (0, 1))
+        return merge(low, high).merged(merge, count)
 
-    def __or__(self, other: Any) -> "Lanes":
-        return self._binary("or_", other)
+    __and__, __or__ = partialmethod(_binary, "and_"), partialmethod(_binary, "or_")
+    __lshift__, __rshift__ = partialmethod(_binary, "shl"), partialmethod(_binary, "lshr")
+    __add__, __sub__ = partialmethod(_binary, "add"), partialmethod(_binary, "sub")
+    __mul__, __truediv__ = partialmethod(_binary, "mul"), partialmethod(_binary, "div")
+    signed_shift = partialmethod(_binary, "ashr")
 
-    def __lshift__(self, other: Any) -> "Lanes":
-        return self._binary("shl", other)
-
-    def __rshift__(self, other: Any) -> "Lanes":
-        return self._binary("lshr", other)
-
-    def __add__(self, other: Any) -> "Lanes":
-        return self._binary("fadd" if self.kind == v.F32 else "add", other)
-
-    def __sub__(self, other: Any) -> "Lanes":
-        return self._binary("fsub" if self.kind == v.F32 else "sub", other)
-
-    def __mul__(self, other: Any) -> "Lanes":
-        return self._binary("fmul" if self.kind == v.F32 else "mul", other)
+    def rounded(self) -> "Lanes":
+        """The nearest int16: adding this number leaves it in the lowest bits."""
+        return (self + 1.5 * 2**23).viewed(v.I32)._emit("trunc", ir.VectorType(v.I16, len(self)))
 
     def times_plus(self, factor: "Lanes", addend: "Lanes") -> "Lanes":
         values = self.value, factor.stretched(len(self)).value, addend.value
@@ -87,16 +84,17 @@ class Lanes:
             return self
         return self.widened(signed=signed)._emit("sitofp", ir.VectorType(v.F32, len(self)))
 
-    def below(self, bound: int, yes: "Lanes", no: "Lanes") -> "Lanes":
-        test = self.builder.icmp_unsigned("<", self.value, ir.Constant(self.value.type, bound))
+    def below(self, bound: Any, yes: "Lanes", no: "Lanes") -> "Lanes":
+        test = self.builder.icmp_unsigned("<", self.value, (self & 0 | bound).value)
         return Lanes(self.builder, self.builder.select(test, yes.value, no.value))
 
-    def looked_up(self, table: Sequence[int]) -> "Lanes":
-        """32 bytes below 16, through a table of 16 bytes."""
-        entries = ir.Constant(self.value.type, [entry & 255 for entry in table] * 2)
-        if AVX2:
-            return Lanes(self.builder, v.call(self.builder, "llvm.x86.avx2.pshuf.b", entries.type, entries, self.value))
-        result = entries
+    def looked_up(self, table: Sequence[float], kind: ir.Type = v.I8) -> "Lanes":
+        """A run of codes below 16, through a table of 16 values."""
+        entries = ir.VectorType(kind, 16)([kind(entry) for entry in table])
+        if AVX2 and kind == v.I8:
+            twice = Lanes(self.builder, entries)[[*range(16)] * 2].value
+            return Lanes(self.builder, v.call(self.builder, "llvm.x86.avx2.pshuf.b", twice.type, twice, self.value))
+        result = ir.VectorType(kind, RUN)(None)
         for lane in map(v.I32, range(RUN)):
             entry = self.builder.extract_element(entries, self.builder.extract_element(self.value, lane))
             result = self.builder.insert_element(result, entry, lane)
@@ -107,127 +105,69 @@ class Memory(NamedTuple):
     builder: ir.IRBuilder
     address: ir.Value
 
+    def after(self, offset: int) -> "Memory":
+        return Memory(self.builder, self.builder.add(self.address, v.I64(offset)))
+
     def read(self, offset: int, count: int, kind: ir.Type = v.I8) -> Lanes:
-        at = self.builder.add(self.address, v.I64(offset))
-        return Lanes(self.builder, v.read(self.builder, at, ir.VectorType(kind, count)))
+        return Lanes(self.builder, v.read(self.builder, self.after(offset).address, ir.VectorType(kind, count)))
+
+    def write(self, lanes: Lanes) -> None:
+        v.write(*self, lanes.value)
 
     def halves(self, offset: int, count: int = 1) -> Lanes:
         """fp16 values, as fp32."""
-        if AVX2:
-            return self.read(offset, count, ir.HalfType())._emit("fpext", ir.VectorType(v.F32, count))
-        bits = self.read(offset, count, v.I16).widened()
-        return ((bits & 0x7FFF) << 13 | (bits & 0x8000) << 16).viewed(v.F32) * 2.0**112
+        bits = self.read(offset, count, v.I16)
+        if not AVX2:
+            return ((bits.widened() & 0x7FFF) << 13 | (bits.widened() & 0x8000) << 16).viewed(v.F32) * 2.0**112
+        if count == 1:
+            # LLVM would load it into a register that is still in use, which chains each block to the one before.
+            padded = bits.then(bits & 0)[[0] + [1] * 7].value
+            bits.value = self.builder.asm(ir.FunctionType(padded.type, [padded.type]), "", "=x,0", [padded], False)
+        halves = bits._emit("bitcast", ir.VectorType(ir.HalfType(), len(bits)))[:4]
+        return halves._emit("fpext", ir.VectorType(v.F32, len(halves)))[:count]
 
 
 class Block(NamedTuple):
-    """`value = code · scale - minimum`, with a scale for each run or for each half of one."""
+    """`value = (code - zero) · scale - minimum`, with one scale, or one for each run or each half of a run."""
 
     runs: list[Lanes]
+    largest: int
+    """No code's magnitude is above this."""
     scales: Lanes
     minimums: Lanes | None = None
-    signed: bool = False
+    zero: Lanes | int | None = None
+    """A block has minimums, or a zero, or signed codes."""
+
+    @property
+    def signed(self) -> bool:
+        return self.minimums is None
+
+    @property
+    def size(self) -> int:
+        return RUN * len(self.runs)
+
+    def without_zero(self, exact: bool) -> "Block":
+        """In the codes, the zero makes a weight of 0 exactly 0. As minimums, it spares each code a subtraction."""
+        if self.zero is None:
+            return self
+        zero = self.zero if isinstance(self.zero, Lanes) else self.runs[0][:1] & 0 | self.zero
+        if not exact:
+            return Block(self.runs, self.largest, self.scales, self.scales * zero.floats())
+        kind = v.I8 if self.largest < 128 else v.I32
+        return Block([codes.widened(kind) - zero.widened(kind) for codes in self.runs], self.largest, self.scales)
+
+    def values(self, run: int) -> Lanes:
+        values = self.runs[run].floats(self.signed) * self.scales.parts(len(self.runs))[run]
+        return values if self.minimums is None else values - self.minimums.parts(len(self.runs))[run]
 
 
 Description = Callable[[Memory, Lanes, Lanes], Block]
 """Takes the block, and a scale and a zero point for formats that keep those elsewhere."""
 
-_OUTSIDE = (types.float32, types.uint8)
 
-sums = v.Vector("sums", ir.VectorType(v.F32, _CHAINS * LANES))
-no_sums = v.primitive(sums)(lambda builder: ir.Constant(sums.llvm_type, 0.0))
-total = v.primitive(types.float32, sums)(v.reducer(lambda builder, x, y: builder.fadd(x, y)))
-
-
-def _unpacked(describe: Description, builder: ir.IRBuilder, at: ir.Value, *outside: ir.Value) -> Block:
-    singles = (builder.insert_element(ir.Constant(ir.VectorType(x.type, 1), None), x, v.I32(0)) for x in outside)
-    return describe(Memory(builder, at), *(Lanes(builder, single) for single in singles))
-
-
-def _values(block: Block, run: int) -> Lanes:
-    def part(values: Lanes) -> Lanes:
-        return values.split(len(values) // len(block.runs))[run]
-
-    values = block.runs[run].floats(block.signed) * part(block.scales)
-    return values if block.minimums is None else values - part(block.minimums)
-
-
-def block_decoder(describe: Description) -> Any:
-    """`decode(block, scale, zero, out)` writes the block as fp32."""
-
-    @v.primitive(types.void, v.address, *_OUTSIDE, v.address)
-    def decode(builder: ir.IRBuilder, at: ir.Value, scale: ir.Value, zero: ir.Value, out: ir.Value) -> None:
-        block = _unpacked(describe, builder, at, scale, zero)
-        for index in range(len(block.runs)):
-            v.write(builder, builder.add(out, v.I64(4 * RUN * index)), _values(block, index).value)
-
-    return decode
-
-
-def block_dot(describe: Description) -> Any:
-    """`dot(block, scale, zero, x, x_sums, sums)` adds to `sums` the block times fp32 values.
-
-    Those lie at the address `2 · x`. A long block reads them at `x_sums`, as `interleave` wrote them.
-    """
-
-    @v.primitive(sums, v.address, *_OUTSIDE, v.address, v.address, sums)
-    def dot(builder: ir.IRBuilder, *arguments: ir.Value) -> ir.Value:
-        at, scale, zero, x, x_sums, old = arguments
-        block, chains = _unpacked(describe, builder, at, scale, zero), Lanes(builder, old).split(LANES)
-        if RUN * len(block.runs) == LONG_BLOCK:
-            terms = _long_terms(block, Memory(builder, x_sums))
-        else:
-            terms = _short_terms(block, Memory(builder, builder.add(x, x)))
-        for left, right in terms:
-            chains = [*chains[1:], left.times_plus(right, chains[0])]
-        return _joined(chains).value
-
-    return dot
-
-
-def _short_terms(block: Block, x: Memory) -> Iterator[tuple[Lanes, Lanes]]:
-    for index, codes in enumerate(block.runs):
-        xs = x.read(4 * RUN * index, RUN, v.F32).split(LANES)
-        if block.minimums is None and len(block.scales) == len(block.runs):
-            yield _sum_of_products(codes.floats(block.signed).split(LANES), xs), block.scales[[index]]
-        else:
-            yield from zip(_values(block, index).split(LANES), xs, strict=True)
-
-
-def _long_terms(block: Block, x: Memory) -> Iterator[tuple[Lanes, Lanes]]:
-    """Each lane takes four neighbouring codes, which share a scale and need no shuffle across lanes."""
-    # A signed code goes into its word's top byte, which spares extending its sign.
-    place, scales = (3, block.scales * 2.0**-24) if block.signed else (0, block.scales)
-    picks = [[at + k - place if at % 4 == place else 4 * LANES for at in range(4 * LANES)] for k in range(4)]
-    lane_scales = scales.stretched(LONG_BLOCK // 4).split(LANES)
-    for index, codes in enumerate(_joined(block.runs).split(4 * LANES)):
-        words = [codes.then(codes & 0)[kth].viewed(v.I32).floats() for kth in picks]
-        yield _sum_of_products(words, x.read(16 * LANES * index, 4 * LANES, v.F32).split(LANES)), lane_scales[index]
-    if block.minimums is not None:
-        negated_sums = x.read(4 * LONG_BLOCK, 16, v.F32)
-        yield from zip(block.minimums.stretched(16).split(LANES), negated_sums.split(LANES), strict=True)
-
-
-@v.primitive(types.void, v.address, v.address)
-def interleave(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
-    """Write a long block's fp32 values in the order that its dot product reads, then their sums of 16, negated."""
-    groups = Memory(builder, source).read(0, LONG_BLOCK, v.F32).split(4 * LANES)
-    vectors = [[group[k::4] for k in range(4)] for group in groups]
-    v.write(builder, target, _joined([vector for group in vectors for vector in group]).value)
-    fours = _joined([a + b + (c + d) for a, b, c, d in vectors])
-    sixteens = fours[0::4] + fours[1::4] + (fours[2::4] + fours[3::4])
-    v.write(builder, builder.add(target, v.I64(4 * LONG_BLOCK)), (sixteens * -1.0).value)
-
-
-def _sum_of_products(lefts: list[Lanes], rights: list[Lanes]) -> Lanes:
-    result = lefts[0] * rights[0]
-    for left, right in zip(lefts[1:], rights[1:], strict=True):
-        result = left.times_plus(right, result)
-    return result
-
-
-def _joined(parts: list[Lanes]) -> Lanes:
+def joined(parts: Sequence[Lanes]) -> Lanes:
     half = len(parts) // 2
-    return _joined(parts[:half]).then(_joined(parts[half:])) if half else parts[0]
+    return joined(parts[:half]).then(joined(parts[half:])) if half else parts[0]
 
 
 def nibble_halves(packed: Lanes) -> Lanes:

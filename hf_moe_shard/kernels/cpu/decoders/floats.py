@@ -4,7 +4,7 @@ import torch
 from ....formats import Float, Shape
 from .. import vectors as v
 from ..rows import item_bytes, load_as_floats, read_run
-from ..target import BFLOAT16, FLOAT16, FLOAT32, KINDS, LANES, inline
+from ..target import KINDS, LANES
 from .interface import AHEAD, Decoder, row_dots, tile_decoder
 
 
@@ -22,19 +22,11 @@ def _decode(
 
 
 @row_dots
-def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
+def _dot(
+    parameters: int, expert: int, row: int, rows: int, x: int, exact: int, work: int, out: int, stride: int
+) -> None:
     kind, width = v.int64_at(parameters), v.int64_at(parameters + 8)
-    if kind == FLOAT32:
-        _dots(FLOAT32, width, expert + 4 * row * width, rows, x, out)
-    elif kind == BFLOAT16:
-        _dots(BFLOAT16, width, expert + 2 * row * width, rows, x, out)
-    else:
-        _dots(FLOAT16, width, expert + 2 * row * width, rows, x, out)
-
-
-@inline
-def _dots(kind: int, width: int, at: int, rows: int, x: int, out: int) -> None:
-    step = LANES * item_bytes(kind)
+    at, step = expert + row * width * item_bytes(kind), LANES * item_bytes(kind)
     for index in range(rows):
         even = odd = v.splat(0)
         for values in range(x, x + 4 * width, 2 * v.VECTOR_BYTES):
@@ -42,9 +34,9 @@ def _dots(kind: int, width: int, at: int, rows: int, x: int, out: int) -> None:
             even = v.fma(load_as_floats(at, kind), v.load(values), even)
             odd = v.fma(load_as_floats(at + step, kind), v.load(values + v.VECTOR_BYTES), odd)
             at += 2 * step
-        v.set_float(out + 4 * index, v.total(even + odd))
+        v.set_float(out + index * stride, v.total(even + odd))
 
 
 def decoder(format: Float, shape: Shape, dtype: torch.dtype) -> Decoder:
     width = shape.outputs if format.transposed else shape.inputs
-    return Decoder(_decode(), np.array([KINDS[dtype], width], np.int64), 0 if width % (2 * LANES) else _dot(), True)
+    return Decoder(_decode(), np.array([KINDS[dtype], width], np.int64), 0 if width % (2 * LANES) else _dot())

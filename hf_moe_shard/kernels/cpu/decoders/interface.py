@@ -9,19 +9,15 @@ from llvmlite import ir
 from numba import types
 
 from .. import vectors as v
-from ..target import cached, inline
-from .blocks import LONG_BLOCK, interleave
+from ..target import cached
 
-Stored = tuple[int, int, int, int, int, int]
-"""A stack of matrices: its tile decoder, that decoder's parameters, its data, bytes per expert, its dot or 0, and
-whether that dot takes plain fp32 values."""
-_DECODE, _PARAMETERS, _DATA, _EXPERT_BYTES, _DOT, _TAKES_FLOATS = range(6)
+Stored = tuple[int, int, int, int, int]
+"""A stack of matrices: its tile decoder, that decoder's parameters, its data, bytes per expert, and its dot or 0."""
+_DECODE, _PARAMETERS, _DATA, _EXPERT_BYTES, DOT = range(5)
 
-NOTHING: Stored = (0, 0, 0, 0, 0, 0)
+NOTHING: Stored = (0, 0, 0, 0, 0)
 AHEAD = 2048
 """How far a dot product prefetches, in bytes."""
-SUMS_BYTES = 4 * (LONG_BLOCK + 16)
-"""How far a dot product moves `x_sums` on for each long block."""
 
 
 class Decoder(NamedTuple):
@@ -29,7 +25,6 @@ class Decoder(NamedTuple):
     parameters: Any
     """An int64 array for the format's own use."""
     dot: int = 0
-    takes_floats: bool = False
     referenced: Any = None
     """Keeps alive whatever the parameters point to."""
 
@@ -50,7 +45,7 @@ def _caller(field: int, arguments: int) -> Any:
         function = builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [v.I64] * arguments).as_pointer())
         builder.call(function, [parameters, builder.add(data, builder.mul(expert, expert_bytes)), *rest])
 
-    return v.primitive(types.void, types.UniTuple(types.int64, 6), *[types.int64] * (arguments - 1))(emit)
+    return v.primitive(types.void, types.UniTuple(types.int64, len(NOTHING)), *[types.int64] * (arguments - 1))(emit)
 
 
 tile_decoder = _by_pointer(8)
@@ -60,19 +55,7 @@ at address `expert`. `column` is a multiple of `column_step`. Rows of `out` hold
 decode_tile = _caller(_DECODE, 8)
 """Calls it, with a `Stored` and an expert's number in place of the first two."""
 
-row_dots = _by_pointer(7)
-"""Optional. `function(parameters, expert, row, rows, x, x_sums, out)` writes each row's product with a row of fp32
-values. If the decoder `takes_floats`, `x` is that row's address. If not, it is for `block_dot`, and moves on by 2 for
-each value."""
-dot_rows = _caller(_DOT, 7)
-
-
-@inline
-def try_dot_rows(weight: Stored, expert: int, row: int, rows: int, values: int, depth: int, out: int) -> bool:
-    """Call the format's dot product, if it has one, with `depth` fp32 `values`. The memory after those is spoiled."""
-    work = values + 4 * depth
-    for block in range(depth // LONG_BLOCK if weight[_DOT] and not weight[_TAKES_FLOATS] else 0):
-        interleave(values + 4 * LONG_BLOCK * block, work + SUMS_BYTES * block)
-    if weight[_DOT]:
-        dot_rows(weight, expert, row, rows, values if weight[_TAKES_FLOATS] else values // 2, work, out)
-    return weight[_DOT] != 0
+row_dots = _by_pointer(9)
+"""Optional. `function(parameters, expert, row, rows, x, exact, work, out, out_stride)` writes each row's product with
+the fp32 row `x`. Unless `exact`, they need only be as fine as bf16. `work` has room for three such rows."""
+dot_rows = _caller(DOT, 9)

@@ -1,28 +1,47 @@
-import numpy as np
 import torch
 
 from ....formats import NF4, Shape
 from ....formats.nf4 import BLOCKS_PER_GROUP, LEVELS, SCALE_LEVELS
 from .. import vectors as v
-from ..target import AVX512, LANES, inline
-from . import blocks
-from .blocks import RUN, Block, Lanes, Memory, block_dot
-from .interface import AHEAD, Decoder, row_dots, tile_decoder
+from ..target import AVX2, AVX512, LANES
+from .block_kernels import Layout, block_decoder
+from .blocks import RUN, Block, Lanes, Memory, joined
+from .interface import Decoder
+
+_UNIT = 2**14
+"""As int16, the levels are multiples of this fraction, which keeps four products within an int32."""
+_WHOLE_LEVELS = (LEVELS * _UNIT).round().short()
 
 
-def _run(block: Memory, scale: Lanes, zero: Lanes) -> Block:
+def _levels(packed: Lanes) -> Lanes:
     if AVX512:
-        codes = block.read(0, 4, v.I32).stretched(RUN) >> [4 * (lane % 8 ^ 1) for lane in range(RUN)]
-        table = v.FLOATS(LEVELS.tolist())
-        low, high = (v.permuted(block.builder, table, half.value) for half in codes.split(LANES))
-        return Block([Lanes(block.builder, low).then(Lanes(block.builder, high))], scale)
+        codes = packed.viewed(v.I32).stretched(RUN) >> [4 * (lane % 8 ^ 1) for lane in range(RUN)]
+        permute = packed.builder, "llvm.x86.avx512.permvar.sf.512", v.FLOATS, v.FLOATS(LEVELS.tolist())
+        return joined([Lanes(packed.builder, v.call(*permute, half.value)) for half in codes.split(LANES)])
+    if not AVX2:
+        return _codes(packed).looked_up(LEVELS.tolist(), v.F32)
     # AVX2 permutes floats slowly, so each level's four bytes are looked up apart. Zipping them undoes this order.
-    packed = block.read(0, 8, v.I16)[[0, 2, 4, 6, 1, 3, 5, 7]].viewed(v.I8).widened(v.I16)
-    codes = (packed >> 4 | (packed & 15) << 8).viewed(v.I8)
-    a, b, c, d = (codes.looked_up(plane) for plane in LEVELS.view(torch.uint8).view(16, 4).T.tolist())
+    a, b, c, d = _bytes_of(LEVELS, _codes(packed.viewed(v.I16)[[0, 2, 4, 6, 1, 3, 5, 7]]))
     pairs = zip(_zipped(a, b), _zipped(c, d), strict=True)
-    first, second = (Lanes.then(*_zipped(low.viewed(v.I16), high.viewed(v.I16))) for low, high in pairs)
-    return Block([first.then(second).viewed(v.F32)], scale)
+    return joined([part for low, high in pairs for part in _zipped(low.viewed(v.I16), high.viewed(v.I16))]).viewed(
+        v.F32
+    )
+
+
+def _whole_levels(packed: Lanes) -> Lanes:
+    # In this order, zipping gives the even columns and then the odd ones, as the dot product wants them.
+    codes = (packed.viewed(v.I64)[[0, 0, 1, 1]] >> [4, 0, 4, 0]).viewed(v.I8) & 15
+    levels = joined(_zipped(*_bytes_of(_WHOLE_LEVELS, codes))).viewed(v.I16)
+    return levels[[column // 2 + column % 2 * RUN // 2 for column in range(RUN)]]
+
+
+def _codes(packed: Lanes) -> Lanes:
+    pairs = packed.viewed(v.I8).widened(v.I16)
+    return (pairs >> 4 | (pairs & 15) << 8).viewed(v.I8)
+
+
+def _bytes_of(levels: torch.Tensor, codes: Lanes) -> list[Lanes]:
+    return [codes.looked_up(plane) for plane in levels.view(torch.uint8).view(16, -1).T.tolist()]
 
 
 def _zipped(a: Lanes, b: Lanes) -> list[Lanes]:
@@ -32,59 +51,27 @@ def _zipped(a: Lanes, b: Lanes) -> list[Lanes]:
     return [a.then(b)[[pick + start for pick in picks]] for start in (0, quarter)]
 
 
-_dot_run = block_dot(_run)
-
-
-@inline
-def _read(parameters: int, expert: int) -> tuple[int, int, tuple[int, int, int, float]]:
-    """The width, the block size's logarithm, and what `_scale` needs."""
-    levels, scales, groups = v.int64_at(parameters + 24), v.int64_at(parameters + 32), v.int64_at(parameters + 40)
-    offset = v.float_at(expert + v.int64_at(parameters + 48)) if levels else np.float32(0)
-    return v.int64_at(parameters), v.int64_at(parameters + 8), (levels, expert + scales, expert + groups, offset)  # type: ignore[return-value]
-
-
-@inline
-def _scale(where: tuple[int, int, int, float], block: int) -> float:
-    levels, scales, groups, offset = where
+def _scale(parameters: tuple, expert: int, row: int, block: int) -> tuple[float, int]:
+    _, _, per_row, shift, levels, scales, groups, offset = parameters
+    index = row * per_row + (block >> shift)
     if not levels:
-        return v.float_at(scales + 4 * block)
-    return (
-        v.float_at(levels + 4 * v.byte_at(scales + block)) * v.float_at(groups + 4 * (block // BLOCKS_PER_GROUP))
-        + offset
-    )
+        return v.float_at(expert + scales + 4 * index), 0
+    group = v.float_at(expert + groups + 4 * (index // BLOCKS_PER_GROUP))
+    return v.float_at(levels + 4 * v.byte_at(expert + scales + index)) * group + v.float_at(expert + offset), 0
 
 
-@tile_decoder
-def _decode(
-    parameters: int, expert: int, row: int, rows: int, column: int, columns: int, out: int, stride: int
-) -> None:
-    width, block_bits, scales = _read(parameters, expert)
-    levels = v.load_table(v.int64_at(parameters + 16))
-    for index in range(rows):
-        first = (row + index) * width + column
-        for ahead in range(0, columns, 128):
-            v.prefetch(expert + (first + 8 * width + ahead >> 1))
-        for done in range(0, columns, RUN):
-            scale = _scale(scales, first + done >> block_bits)
-            codes, target = expert + (first + done >> 1), out + index * stride + 4 * done
-            for lane in range(0, RUN, LANES):
-                v.store(target + 4 * lane, v.look_up(levels, v.load_nibbles(codes + lane // 2)) * scale)
+def _floats(block: Memory, scale: Lanes, zero: Lanes) -> Block:
+    return Block([_levels(block.read(0, 16))], 1, scale)
 
 
-@row_dots
-def _dot(parameters: int, expert: int, row: int, rows: int, x: int, x_sums: int, out: int) -> None:
-    width, block_bits, scales = _read(parameters, expert)
-    for index in range(rows):
-        first, sums = (row + index) * width, blocks.no_sums()
-        for done in range(0, width, RUN):
-            codes = expert + (first + done >> 1)
-            v.prefetch(codes + AHEAD)
-            sums = _dot_run(codes, _scale(scales, first + done >> block_bits), 0, x + 2 * done, x_sums, sums)
-        v.set_float(out + 4 * index, blocks.total(sums))
+def _integers(block: Memory, scale: Lanes, zero: Lanes) -> Block:
+    return Block([_whole_levels(block.read(0, 16))], _UNIT, scale * (1 / _UNIT))
 
 
 def decoder(format: NF4, shape: Shape, dtype: torch.dtype) -> Decoder:
-    at = format.sections(shape)
-    tables = LEVELS.data_ptr(), SCALE_LEVELS.data_ptr() if format.double_quant else 0
-    parameters = [shape.inputs, format.block_size.bit_length() - 1, *tables, at.scales, at.groups, at.offset]
-    return Decoder(_decode(), np.array(parameters, np.int64), _dot())
+    at, levels = format.sections(shape), SCALE_LEVELS.data_ptr() if format.double_quant else 0
+    # A long block is read as several, which share its scale.
+    layout = Layout("nf4", _floats, RUN, 16, _scale, describe_integers=_integers).widened(format.block_size)
+    width = shape.inputs
+    blocks = width // format.block_size, (format.block_size // layout.values).bit_length() - 1
+    return block_decoder(layout, width, width // 2, *blocks, levels, at.scales, at.groups, at.offset)

@@ -1,6 +1,7 @@
 """A plain MoE decoder's whole forward, for one token or a batch of them, in one launch."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ..rowwise import sigmoid_of, sort_choices
 from ..target import FLOAT32, helper, inline
 from .cached_attention import QUERIES_PER_TASK, attend_block, attend_one, cached_head, write_cache
 from .layout import Buffers, Cache, Layer, Network, layer_at
-from .phases import Schedule, begin, claim
+from .phases import Schedule, begin, phase
 from .projections import Inputs, prepare, project
 
 _ROWS_PER_TASK = 4
@@ -25,10 +26,7 @@ def advance(
 ) -> None:
     """Put `count` int64 tokens into the cache from `position` on, and write the last `wanted` ones' logits."""
     team, schedule = begin(team, b.finished)
-    while True:
-        row = claim(schedule, count)
-        if row < 0:
-            break
+    for row in phase(schedule, count):
         decode_tile(d.embedding, 0, v.int64_at(ids + 8 * row), 1, 0, d.hidden, team.scratch, 0)
         v.zero_bytes(b.residual + row * b.line, b.line)
         add_scaled(b.residual + row * b.line, team.scratch, d.embedding_scale, d.hidden)
@@ -50,11 +48,11 @@ def advance(
     project(team, schedule, b, d.head, 1, d.rank, x, logits, 0.0)
 
 
-@inline
-def _claim_rows(schedule: Schedule, count: int) -> range:
-    """An empty range ends the phase."""
-    first = claim(schedule, (count + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK) * _ROWS_PER_TASK
-    return range(max(first, 0), min(first + _ROWS_PER_TASK, count))
+@helper
+def _row_phase(schedule: Schedule, count: int) -> Iterator[int]:
+    for task in phase(schedule, (count + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK):
+        for row in range(min(_ROWS_PER_TASK, count - task * _ROWS_PER_TASK)):
+            yield task * _ROWS_PER_TASK + row
 
 
 @helper
@@ -69,13 +67,10 @@ def _normalized(
     team: Team, schedule: Schedule, d: Network, b: Buffers, residual: int, count: int, weight: int
 ) -> Inputs:
     x = Inputs(float_rows(b.inputs, b.line), count, count <= FEW_ROWS, count, 0, 0)
-    while True:
-        rows = _claim_rows(schedule, count)
-        if len(rows) == 0:
-            return x
-        for row in rows:
-            _normalize(residual + row * b.line, weight, d.hidden, d.epsilon, b.inputs + row * b.line)
-            prepare(b, x, row, d.hidden, team.scratch)
+    for row in _row_phase(schedule, count):
+        _normalize(residual + row * b.line, weight, d.hidden, d.epsilon, b.inputs + row * b.line)
+        prepare(b, x, row, d.hidden, team.scratch)
+    return x
 
 
 @helper
@@ -83,24 +78,20 @@ def _cache_keys(
     team: Team, schedule: Schedule, d: Network, cache: Cache, b: Buffers, index: int, count: int, position: int
 ) -> None:
     layer, size = layer_at(d.layers, index), 4 * d.head_width
-    while True:
-        rows = _claim_rows(schedule, count)
-        if len(rows) == 0:
-            return
-        for row in rows:
-            queries, rotation = b.outputs + row * b.line, cache.rotations + (position + row) * size
-            keys, values = queries + d.heads * size, queries + (d.heads + d.key_heads) * size
-            for first, heads, norm in ((queries, d.heads, layer.query_norm), (keys, d.key_heads, layer.key_norm)):
-                width = d.head_width if d.norms_per_head else heads * d.head_width
-                for at in range(first, first + heads * size if norm else first, 4 * width):
-                    _normalize(at, norm, width, d.epsilon, at)
-            for at in range(queries, values + d.key_heads * size if d.clip else queries, v.VECTOR_BYTES):
-                v.store(at, v.smaller(v.splat(d.clip), v.larger(v.splat(-d.clip), v.load(at))))
-            for head in range(queries, values, size):
-                _rotate(head, rotation, size // 2)
-            for head in range(d.key_heads):
-                cached = cached_head(d, cache, index, head)
-                write_cache(d, cached, position + row, keys + head * size, values + head * size, team.scratch)
+    for row in _row_phase(schedule, count):
+        queries, rotation = b.outputs + row * b.line, cache.rotations + (position + row) * size
+        keys, values = queries + d.heads * size, queries + (d.heads + d.key_heads) * size
+        for first, heads, norm in ((queries, d.heads, layer.query_norm), (keys, d.key_heads, layer.key_norm)):
+            width = d.head_width if d.norms_per_head else heads * d.head_width
+            for at in range(first, first + heads * size if norm else first, 4 * width):
+                _normalize(at, norm, width, d.epsilon, at)
+        for at in range(queries, values + d.key_heads * size if d.clip else queries, v.VECTOR_BYTES):
+            v.store(at, v.smaller(v.splat(d.clip), v.larger(v.splat(-d.clip), v.load(at))))
+        for head in range(queries, values, size):
+            _rotate(head, rotation, size // 2)
+        for head in range(d.key_heads):
+            cached = cached_head(d, cache, index, head)
+            write_cache(d, cached, position + row, keys + head * size, values + head * size, team.scratch)
 
 
 @inline
@@ -121,10 +112,7 @@ def _attend(
     x = Inputs(float_rows(b.inputs, b.line), count, count <= FEW_ROWS, count, 0, 0)
     each = 1 if x.few else QUERIES_PER_TASK
     blocks = (count + each - 1) // each
-    while True:
-        task = claim(schedule, blocks * d.key_heads)
-        if task < 0:
-            break
+    for task in phase(schedule, blocks * d.key_heads):
         # The last queries see the most keys, so they go first.
         top, head = (blocks - 1 - task // d.key_heads) * each, task % d.key_heads
         at, cached = top * b.line + 4 * head * d.heads // d.key_heads * d.head_width, cached_head(d, cache, index, head)
@@ -133,12 +121,9 @@ def _attend(
         else:
             source = float_rows(queries + at, b.line)
             attend_block(d, cached, position + top, min(each, count - top), source, b.inputs + at, team.scratch)
-    while True:
-        rows = _claim_rows(schedule, count)
-        if len(rows) == 0:
-            return x
-        for row in rows:
-            prepare(b, x, row, d.heads * d.head_width, team.scratch)
+    for row in _row_phase(schedule, count):
+        prepare(b, x, row, d.heads * d.head_width, team.scratch)
+    return x
 
 
 @helper
@@ -149,7 +134,7 @@ def _run_experts(
     project(team, schedule, b, layer.router, 1, d.rank, x, float_rows(b.outputs, b.line), 0.0)
     total, size = count * d.top_k, 4 * d.expert_width
     spans = min(d.experts, total) + total // TASK_ROWS
-    while claim(schedule, 1) >= 0:
+    for _ in phase(schedule, 1):
         for row in range(count):
             _choose(d, b.outputs + row * b.line, b.choices + 8 * row * d.top_k, b.weights + 4 * row * d.top_k)
         sort_choices(b.choices, total, d.top_k, d.experts, b.offsets, b.slots, b.tokens, b.rows)
@@ -160,26 +145,19 @@ def _run_experts(
     x = Inputs(Matrix(b.inputs, b.line, FLOAT32, b.tokens), count, x.few, total, b.groups, spans)
     project(team, schedule, b, layer.gate_up, 1, d.rank, x, float_rows(b.outputs, 2 * size), 0.0)
     x = Inputs(float_rows(b.inputs, size), total, x.few, total, b.groups, spans)
-    while True:
-        rows = _claim_rows(schedule, total)
-        if len(rows) == 0:
-            break
-        for row in rows:
-            gates, out = b.outputs + 2 * row * size, b.inputs + row * size
-            weight = v.float_at(b.weights + 4 * v.int32_at(b.slots + 4 * row))
-            for at in range(0, size, v.VECTOR_BYTES):
-                gate = v.load(gates + at)
-                v.store(out + at, gate * sigmoid_of(gate) * v.load(gates + size + at) * weight)
-            prepare(b, x, row, d.expert_width, team.scratch)
+    for row in _row_phase(schedule, total):
+        gates, out = b.outputs + 2 * row * size, b.inputs + row * size
+        weight = v.float_at(b.weights + 4 * v.int32_at(b.slots + 4 * row))
+        for at in range(0, size, v.VECTOR_BYTES):
+            gate = v.load(gates + at)
+            v.store(out + at, gate * sigmoid_of(gate) * v.load(gates + size + at) * weight)
+        prepare(b, x, row, d.expert_width, team.scratch)
 
     project(team, schedule, b, layer.down, 1, d.rank, x, float_rows(b.outputs, 4 * d.hidden), 0.0)
-    while True:
-        rows = _claim_rows(schedule, count)
-        if len(rows) == 0:
-            return
-        for slot in range(rows.start * d.top_k, rows.stop * d.top_k):
+    for row in _row_phase(schedule, count):
+        for slot in range(row * d.top_k, (row + 1) * d.top_k):
             source = b.outputs + 4 * d.hidden * v.int32_at(b.rows + 4 * slot)
-            add_scaled(residual + slot // d.top_k * b.line, source, d.residual_scale, d.hidden)
+            add_scaled(residual + row * b.line, source, d.residual_scale, d.hidden)
 
 
 @helper

@@ -91,6 +91,7 @@ class Buffers(NamedTuple):
     inputs: int
     outputs: int
     integers: int
+    """`inputs` as int16, or 0 if products must be exact."""
     reduced: int
     choices: int
     weights: int

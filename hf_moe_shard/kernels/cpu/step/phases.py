@@ -5,6 +5,7 @@ barrier, that needs no particular thread to arrive, so it cannot hang if the poo
 """
 
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -26,7 +27,6 @@ class Schedule(NamedTuple):
     """The number of this thread's task."""
     first: int
     """The number of the current phase's first task."""
-    busy: int
 
 
 @v.primitive(types.void, v.address)
@@ -51,26 +51,22 @@ def _wait(builder: ir.IRBuilder, long: ir.Value) -> None:
 @helper
 def begin(team: Team, finished: int) -> tuple[Team, Schedule]:
     """Start a schedule. It takes the first cache line of the thread's scratch."""
-    schedule = Schedule(team.counter, finished, team.scratch, team.scratch + 8, team.scratch + 16)
+    schedule = Schedule(team.counter, finished, team.scratch, team.scratch + 8)
     v.zero_bytes(team.scratch, 64)
     v.set_int64(schedule.ticket, v.take_ticket(schedule.tickets))
     return Team(team.thread, team.size, team.counter, team.scratch + 64), schedule
 
 
 @helper
-def claim(schedule: Schedule, tasks: int) -> int:
-    """Finish this thread's task and give its next in a phase of `tasks`, or -1. `tasks` must not depend on data."""
-    tickets, finished, ticket, first, busy = schedule
-    if v.int64_at(busy):
-        _count_finished(finished)
-        v.set_int64(ticket, v.take_ticket(tickets))
-    task = v.int64_at(ticket) - v.int64_at(first)
-    v.set_int64(busy, task < tasks)
-    if task >= tasks:
-        v.set_int64(first, v.int64_at(first) + tasks)
-        return -1
-    spins = 0
-    while _finished(finished) < v.int64_at(first):
-        spins += 1
-        _wait(spins > _SPINS)
-    return task
+def phase(schedule: Schedule, tasks: int) -> Iterator[int]:
+    """This thread's part of a phase of `tasks`, which must not depend on data. Asking for a task ends the last."""
+    first = v.int64_at(schedule.first)
+    while v.int64_at(schedule.ticket) < first + tasks:
+        spins = 0
+        while _finished(schedule.finished) < first:
+            spins += 1
+            _wait(spins > _SPINS)
+        yield v.int64_at(schedule.ticket) - first
+        _count_finished(schedule.finished)
+        v.set_int64(schedule.ticket, v.take_ticket(schedule.tickets))
+    v.set_int64(schedule.first, first + tasks)

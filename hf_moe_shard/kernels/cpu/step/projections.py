@@ -10,7 +10,7 @@ from ..rows import ABSENT, Matrix, add_scaled, cell, float_rows, round_up, write
 from ..target import AVX2, helper, inline
 from ..tiles import WIDTH
 from .layout import Buffers, projection_at
-from .phases import Schedule, claim
+from .phases import Schedule, phase
 
 
 class Inputs(NamedTuple):
@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
 @helper
 def prepare(b: Buffers, x: Inputs, row: int, depth: int, scratch: int) -> None:
     """Make the int16 form of one row."""
-    if AVX2 and not x.few:
+    if AVX2 and b.integers and not x.few:
         narrow_row(x.x, row, x.stored_rows, depth, MAX_DEPTH, b.integers, scratch)
 
 
@@ -48,13 +48,10 @@ def project(
     """Run a table of `count` projections of one input. With a `gain`, add that multiple of the result to `out`."""
     spans = x.spans if x.groups else (x.rows + TASK_ROWS - 1) // TASK_ROWS
     line, sums = 4 * round_up(rank, WIDTH), team.scratch
-    while rank:
-        task = claim(schedule, count * spans)
-        if task < 0:
-            break
+    for task in phase(schedule, count * spans if rank else 0):
         p, (expert, top, rows) = projection_at(table, task % count), _span(x, task // count, spans)
         if p.rank and rows:
-            down = Product(x.x, p.a, False, p.inputs, 0, 0)
+            down = Product(x.x, p.a, False, p.inputs, True, 0, 0)
             stride = multiply_block(down, NO_PRODUCT, ABSENT, Task(expert, top, rows, 0, p.rank), sums)
             for row in range(rows):
                 at = b.reduced + ((top + row) * count + task % count) * line
@@ -70,18 +67,16 @@ def project(
     block = min(MAX_DEPTH if x.few else MAX_COLUMNS // 2, even)
     blocks = (widest + block - 1) // block
     # Rounding could change which experts a router chooses, and routers are small.
-    narrow = b.integers if AVX2 and total > 256 and not x.few else 0
-    while True:
-        task = claim(schedule, count * spans * blocks)
-        if task < 0:
-            break
+    exact = total <= 256 or not b.integers
+    runs = b.integers if AVX2 and not (exact or x.few) else 0
+    for task in phase(schedule, count * spans * blocks):
         index, column = task // blocks % count, task % blocks * block
         p, (expert, top, rows) = projection_at(table, index), _span(x, task // (blocks * count), spans)
         width = min(block, p.outputs - column)
         if width <= 0 or rows == 0:
             continue
-        main = Product(x.x, p.weight, False, p.inputs, narrow, x.stored_rows)
-        update = Product(float_rows(b.reduced + index * line, count * line), p.b, False, p.rank, 0, 0)
+        main = Product(x.x, p.weight, False, p.inputs, exact, runs, x.stored_rows)
+        update = Product(float_rows(b.reduced + index * line, count * line), p.b, False, p.rank, True, 0, 0)
         stride = multiply_block(main, update, float_rows(p.bias, 0), Task(expert, top, rows, column, width), sums)
         for row in range(rows):
             if gain:
