@@ -11,7 +11,8 @@ from hf_moe_shard.upstream import Private
 def declared():
     for module in pkgutil.iter_modules(upstream.__path__):
         names = vars(import_module(f"{upstream.__name__}.{module.name}"))
-        yield from (value for value in names.values() if isinstance(value, Private))
+        groups = (value if isinstance(value, tuple) else [value] for value in names.values())
+        yield from (value for group in groups for value in group if isinstance(value, Private))
 
 
 def test_the_installed_libraries_have_every_private_name():
