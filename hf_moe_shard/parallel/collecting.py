@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .ranks import is_first_rank
+from .ranks import is_first_rank, stage
 
 IN_MEMORY_BYTES = 2 << 30
 ARRIVAL_TIMEOUT = timedelta(minutes=5)
@@ -60,7 +60,8 @@ class Collection:
 def control_group(world: Any) -> Any:
     """A gloo group of all ranks. Gloo, unlike NCCL, can say which rank did not come."""
     if world not in _control_groups:
-        _control_groups[world] = dist.new_group(backend="gloo")
+        with stage("load: opening a gloo group, which across nodes may need GLOO_SOCKET_IFNAME set,"):
+            _control_groups[world] = dist.new_group(backend="gloo")
     return _control_groups[world]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -29,7 +30,7 @@ class Exchange:
         return [owned_experts(self.experts, self.ranks.expert_size, rank) for rank in range(self.ranks.expert_size)]
 
     def __call__(self, compute: Callable[..., Tensor], tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        starts = torch.tensor([*(run.start for run in self.runs), self.experts], device=tokens.device)
+        starts = _on_device((*(run.start for run in self.runs), self.experts), tokens.device)
         wanted = (choices >= starts[:-1, None, None]) & (choices < starts[1:, None, None])  # [ranks, T, C]
         goes = wanted.any(-1)
         goes[self.ranks.expert_group.rank()] = False
@@ -69,6 +70,12 @@ class Exchange:
             dist.all_to_all_single(buffer, payload, output_splits, input_splits, group=self.ranks.expert_group)
         pairs = zip(buffer.split(widths, dim=1), tensors, strict=True)
         return [part.flatten().clone().view(like.dtype).view(-1, like.shape[1]) for part, like in pairs]
+
+
+@cache
+def _on_device(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Cached, since a copy to a GPU waits for it."""
+    return torch.tensor(values, device=device)
 
 
 class _AllToAll(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO-3, with the placement that its AutoEP gives experts."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -48,6 +49,9 @@ def start(device: torch.device) -> None:
     """Join DeepSpeed to the running process group."""
     import deepspeed
 
+    if device.type == "cuda":
+        # It takes this for the card's index, which differs where a scheduler shows each rank only its own card.
+        os.environ["LOCAL_RANK"] = str(device.index)
     # On a CPU it would first spend a minute compiling a shared-memory all-reduce.
     internals.COMPATIBLE_OPS.of(deepspeed.ops)["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_default_backend_for_device(device), verbose=False)

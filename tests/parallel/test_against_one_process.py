@@ -1,11 +1,13 @@
 """Training on real ranks gives what stock Trainer gives on one process."""
 
+import os
 from dataclasses import replace
 
 import pytest
 import torch
 from transformers import Trainer
 
+from hf_moe_shard.parallel import zero3
 from tests.ranks import on_ranks
 from tests.runs import Run, assert_same_run, read_weights, train
 
@@ -52,6 +54,20 @@ def test_a_whole_layer_and_an_adapted_head(checkpoint, tmp_path, engine):
 def test_experts_only_with_ranks_that_have_no_labels(checkpoint, tmp_path, engine):
     run = Run(checkpoint(), "", NF4, {"target_modules": []}, {"train_sampling_strategy": "sequential"})
     compare(tmp_path, replace(run, unlabelled=(2, 3, 4, 5, 6, 7)), 2, expert_parallel_size=2, engine=engine)
+
+
+def test_zero3_with_the_reduce_scatter_that_gpus_take(checkpoint, tmp_path):
+    config = zero3.default_config()
+    config["zero_optimization"]["reduce_scatter"] = True
+    run = Run(checkpoint(), "", NF4, args=RAW_GRADIENT)
+    compare(tmp_path, run, 4, args={"deepspeed": config}, expert_parallel_size=2)
+
+
+def test_deepspeed_is_told_the_card_that_a_rank_can_see(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr("deepspeed.init_distributed", lambda *args, **options: None)
+    zero3.start(torch.device("cuda", 0))
+    assert os.environ["LOCAL_RANK"] == "0"
 
 
 def test_plain_ddp(checkpoint, tmp_path):
