@@ -179,7 +179,24 @@ def _attention(query, key, value, attn_mask=None, *args, **kwargs):
     return _Crossing.apply(out, f"{name}_backward").transpose(1, 2)
 
 
-def _triton_backend():
+def _flash_attention(query, key, value, bounds, key_bounds, longest, longest_keys, rate, causal, debug, *, scale=None):
+    """With the demands that torch's CUDA kernel makes of a variable-length call."""
+    assert query.dtype == key.dtype == value.dtype != torch.float32
+    assert all(x.dim() == 3 and x.stride(2) == 1 and x.shape[2] == query.shape[2] for x in (query, key, value))
+    assert (bounds.dtype, bounds.device) == (torch.int32, query.device)
+    lengths = on_host(bounds).diff().tolist()
+    assert (key_bounds is bounds, longest, longest_keys) == (True, max(lengths), max(lengths))
+    _State.log.launches.append("flash_attention")
+    hosts = [_Crossing.apply(x) for x in (query, key, value)]
+    for host in filter(lambda x: x.requires_grad, hosts):
+        host.register_hook(lambda grad: grad.contiguous())  # as the kernel's gradients are
+    documents = zip(*(x.transpose(0, 1).split(lengths, 1) for x in hosts), strict=True)
+    options = {"dropout_p": rate, "is_causal": causal, "scale": scale, "enable_gqa": True}
+    out = torch.cat([F.scaled_dot_product_attention(*heads, **options).transpose(0, 1) for heads in documents])
+    return _Crossing.apply(out, "flash_attention_backward"), *[query.new_empty(0)] * 4
+
+
+def _give_triton_values():
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -189,11 +206,8 @@ def _triton_backend():
     def launch(kernel, *args, **options):
         _State.log.launches.append(kernel.__name__)
 
-    triton.JITFunction.run = InterpretedFunction.run = launch
-    real, both = TritonBackend(), TritonBackend()
-
-    def operate(name, *args, **kwargs):
-        results = getattr(real, name)(*args, **kwargs)
+    def operate(name, real, *args, **kwargs):
+        results = real(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
         values = getattr(Backend(), name)(*args, **kwargs)
         for result, value in zip(tree_leaves(results), tree_leaves(values), strict=True):
@@ -201,9 +215,11 @@ def _triton_backend():
             on_host(result).copy_(value)
         return results
 
+    triton.JITFunction.run = InterpretedFunction.run = launch
+    real, both = TritonBackend(), TritonBackend()
     for name in vars(Backend).keys() & vars(TritonBackend).keys():
         if not name.startswith("_") and callable(getattr(Backend, name)):
-            setattr(both, name, functools.partial(operate, name))
+            setattr(both, name, functools.partial(operate, name, getattr(real, name)))
     return both
 
 
@@ -243,6 +259,8 @@ def install():
         operators.impl("scaled_dot_product_attention", _attention, key)
         # As with CUDA, a parameter's `data` may be set to a tensor of the other device.
         operators.impl("_has_compatible_shallow_copy_type", lambda *tensors: True, key)
+        operators.impl("_flash_attention_forward", _flash_attention, key)
+    torch.backends.cuda.can_use_flash_attention = lambda call: call.query.dtype != torch.float32
 
-    choose, backend = kernels._choose, _triton_backend()
+    choose, backend = kernels._choose, _give_triton_values()
     kernels._choose = lambda device, name: backend if (device.type, name) == (NAME, "auto") else choose(device, name)

@@ -69,7 +69,7 @@ def active_factors(layer: lora.LoraLayer) -> list[Lora]:
 
 def factors(layer: lora.LoraLayer, name: str) -> Lora:
     dropout = layer.lora_dropout[name]
-    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    rate = vars(dropout).get("p", 0.0) if dropout.training else 0.0
     return Lora(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], rate)
 
 
@@ -88,6 +88,9 @@ class Linear(lora.Linear):
     @property
     def can_chunk(self) -> bool:
         return getattr(self.base_layer, "can_chunk", False) and is_plain(self)
+
+    def plain_parts(self) -> tuple[nn.Module | None, Sequence[Lora]]:
+        return (self.base_layer, active_factors(self)) if is_plain(self) else (None, ())
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs.keys() - {"objective"} or not is_plain(self):

@@ -27,6 +27,10 @@ class Linear(Stored):
         # A float head changes shape when the vocabulary is resized.
         return super().stored(name) if self.is_packed(name) else float_weight(self.weight)
 
+    def plain_parts(self) -> tuple["Linear", Sequence[Lora]]:
+        """The layer and adapters that calling this module would apply, for a caller that multiplies by itself."""
+        return self, ()
+
     def forward(self, x: Tensor, adapters: Sequence[Lora] = ()) -> Tensor:
         return linear(x, self.stored(), self.bias, adapters)
 

@@ -11,8 +11,9 @@ from ..formats import Float, Shape
 from ..kernels import Routing, backend_for
 from ..upstream.transformers import APPLY_EXPERT_NORM, APPLY_GATE, DEFAULT_GATE
 from .derived import adopt
-from .grouped_linear import Grouping, Lora, compute_dtype, grouped_linear
-from .rowwise import Combine, RowWeights, SwiGLU
+from .gated import GatedExperts
+from .grouped_linear import Grouping, Lora, compute_dtype, grouped_linear, product_of
+from .rowwise import Combine, SwiGLU
 from .storage import Stored
 
 Adapters = Mapping[str, Sequence[Lora]]
@@ -123,15 +124,21 @@ class Experts(Stored):
         routing = backend_for(tokens.device).route(choices, self.share.slots)
         if rows is not None:
             routing = routing.first(rows)
-        row_weights = RowWeights.apply(weights, routing)
+        single = all(len(active) < 2 and not (active and active[0].dropout) for active in adapters.values())
+        bare = not (self.has_bias or self.has_post_expert_norm)
+        if self.is_swiglu and bare and single and not torch.compiler.is_compiling():
+            sides = ("gate_up_proj", Grouping(routing, gather=True)), ("down_proj", Grouping(routing, combine=True))
+            up, down = (product_of(tokens, self.stored(name), None, adapters.get(name, ()), at) for name, at in sides)
+            return GatedExperts(up[0], down[0])(weights, up[1], down[1])
+        row_weights = weights.float().reshape(-1).index_select(0, routing.slots)
 
         def project(name: str, x: Tensor, **grouping: bool) -> Tensor:
             bias = getattr(self, f"{name}_bias") if self.has_bias else None
             return grouped_linear(x, self.stored(name), Grouping(routing, **grouping), bias, adapters.get(name, ()))
 
         hidden = project(self.first_matrix, tokens, gather=True)
-        down = self.layouts["down_proj"][1]
-        if not (self.has_bias or self.has_post_expert_norm) and (self.is_swiglu or down.inputs <= down.outputs):
+        shape = self.layouts["down_proj"][1]
+        if bare and (self.is_swiglu or shape.inputs <= shape.outputs):
             # Weighting before a linear map is the same, and spares keeping its wide output for the router's gradient.
             return project("down_proj", self._activate(hidden, row_weights), combine=True)
         out = project("down_proj", self._activate(hidden))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..kernels import Routing, backend_for
+from .saving import save, saved
 
 
 class SwiGLU(torch.autograd.Function):
@@ -33,37 +34,38 @@ class Combine(torch.autograd.Function):
         return grad.index_select(0, ctx.tokens), None
 
 
-class RowWeights(torch.autograd.Function):
-    """The router's `[T, C]` weights in row order, as fp32. Its gradient is a gather too, with no atomic adds."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, routing: Routing) -> Tensor:
-        ctx.rows, ctx.dtype = routing.rows, weights.dtype
-        # With a cast that does nothing as its last step, torch 2.11 compiles a wrong gradient.
-        return weights.float().reshape(-1).index_select(0, routing.slots)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        rows = ctx.rows
-        if len(grad) < rows.numel():
-            grad, rows = F.pad(grad, (0, 1)), rows.clamp(max=len(grad))
-        return grad.index_select(0, rows.view(-1)).view(rows.shape).to(ctx.dtype), None
-
-
 class FrozenRMSNorm(torch.autograd.Function):
     """Keeps only its input, where the stock norm keeps two fp32 copies."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        save(ctx, x, weight)
         ctx.epsilon = epsilon
         return backend_for(x.device).rms_norm(x, weight, epsilon)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, weight = ctx.saved_tensors
+        x, weight = saved(ctx)
         return backend_for(x.device).rms_norm(x, weight, ctx.epsilon, grad), None, None
+
+
+class Rotate(torch.autograd.Function):
+    """The backend's `rotate`, with frozen angles and gains."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, angles: tuple, gains: tuple, epsilon: float) -> tuple:
+        save(ctx, *gains, *(() if gains[0] is None else (query, key)))
+        ctx.angles, ctx.epsilon, ctx.backend = angles, epsilon, backend_for(query.device)
+        return ctx.backend.rotate(query, key, *angles, gains, epsilon)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        kept = saved(ctx)
+        # Without a norm, only the inputs' shapes matter.
+        inputs = kept[2:] or grads
+        return *ctx.backend.rotate(*inputs, *ctx.angles, tuple(kept[:2]), ctx.epsilon, grads), None, None, None
 
 
 def drop(x: Tensor, rate: float) -> Tensor:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from .reference import Backend, LogitTransform, LowRank, Routing
+from .reference import Backend, LogitTransform, LowRank, Matmul, Routing
 
 BACKEND_VARIABLE = "HF_MOE_SHARD_BACKEND"
 
@@ -26,8 +26,12 @@ def eager_backend(device: torch.device) -> Backend:
 
 @cache
 def _choose(device: torch.device, name: str) -> Backend:
+    if name == "auto" and _runs_triton(device):
+        from .gpu.checked import CheckedBackend
+
+        return CheckedBackend(device)
     if name == "auto":
-        name = "numba" if device.type == "cpu" else "triton" if _runs_triton(device) else "reference"
+        name = "numba" if device.type == "cpu" else "reference"
     if name == "reference":
         return Backend()
     if name == "numba":

@@ -131,6 +131,13 @@ class Backend:
             out[span] = product if bias is None else product + bias.view(weight.shape.experts, -1)[expert]
         return out
 
+    def reduce(
+        self, x: Tensor, factor: Tensor, offsets: Tensor | None, gather: Tensor | None, transpose: bool, scale: float
+    ) -> Tensor:
+        """The scaled product with a LoRA factor, in fp32: the `rows` of a `LowRank`."""
+        call = Matmul(x, float_weight(factor), offsets, gather, transpose, out_dtype=torch.float32)
+        return self.multiply(call).mul_(scale)
+
     def outer(
         self,
         left: Tensor,
@@ -189,6 +196,33 @@ class Backend:
             return (unit * weight).to(x.dtype)
         weighted = grad.float() * weight
         return ((weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse).to(x.dtype)
+
+    def rotate(
+        self,
+        query: Tensor,
+        key: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        gains: tuple,
+        epsilon: float,
+        grads: tuple = (None, None),
+    ) -> tuple[Tensor, ...]:
+        """The rotary embedding of `[T, heads · D]`, after each head's RMS norm if `gains` holds two weights.
+
+        The angles `[L, D]` repeat every L tokens. Given the results' gradients, gives those of `query` and `key`.
+        """
+        (period, width), results = cos.shape, []
+        cos, sin = cos.float()[:, None], torch.cat([-sin[:, : width // 2], sin[:, width // 2 :]], 1).float()[:, None]
+        for x, gain, grad in zip((query, key), gains, grads, strict=True):
+            heads, size = x.float().reshape(-1, width), (-1, period, x.shape[1] // width, width)
+            if grad is None:
+                y = (heads if gain is None else Backend.rms_norm(self, heads, gain, epsilon)).view(size)
+                y = y * cos + y.roll(width // 2, -1) * sin
+            else:
+                y = (grad.view(size) * cos + (grad.view(size) * sin).roll(width // 2, -1)).view(heads.shape)
+                y = y if gain is None else Backend.rms_norm(self, heads, gain, epsilon, y)
+            results.append(y.view(x.shape).to(x.dtype))
+        return tuple(results)
 
 
 @cache

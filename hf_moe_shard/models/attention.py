@@ -1,4 +1,4 @@
-"""Transformers' SDPA attention, on our kernel where a CPU runs it, and a document at a time for a packed batch.
+"""Transformers' SDPA attention, on our kernel where a CPU runs it, and by document for a packed batch.
 
 Masks, indexers and `generate` branch on the attention's name, so the model keeps the stock one. Only the attention
 modules, which look their function up by that name, are shown ours.
@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -20,6 +22,7 @@ from ..experts.derived import Overlay
 from ..experts.grouped_linear import compute_dtype
 from ..experts.rowwise import draw_seed
 from ..kernels import backend_for
+from ..upstream.torch import FLASH_ATTENTION
 from ..upstream.transformers import ATTENTION_NAME
 from .structure import layers_of
 
@@ -45,9 +48,13 @@ def adopt_attention(model: nn.Module) -> None:
             module.config = _AttentionConfig(module.config)
 
 
+def runs_attend(module: Any) -> bool:
+    return ATTENTION_NAME.of(module.config) == _SDPA
+
+
 def reads_documents(model: nn.Module) -> bool:
     """Whether every attention module runs `attend`, which alone understands a `DocumentsMask`."""
-    return {ATTENTION_NAME.of(module.config) for module in _attention_modules(model)} == {_SDPA}
+    return {runs_attend(x) and getattr(x, "is_causal", True) for x in _attention_modules(model)} == {True}
 
 
 def _attention_modules(model: nn.Module) -> list[Any]:
@@ -56,13 +63,14 @@ def _attention_modules(model: nn.Module) -> list[Any]:
 
 
 def _source(kind: type) -> str:
-    return "".join(_function_source(member) for member in vars(kind).values() if inspect.isfunction(member))
+    members = vars(vars(kind).get("stock_class", kind)).values()
+    return "".join(_function_source(member) for member in members if inspect.isfunction(member))
 
 
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if _suits_kernel(module, query, key, value, kwargs):
+    if query.is_cpu and _suits_kernel(module, query, key, value, kwargs):
         causal = kwargs.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         if (visible := _visible_keys(attention_mask, query.shape[2], key.shape[2], causal)) is not None:
@@ -72,6 +80,8 @@ def attend(
         return _widened(sdpa_attention_forward, module, query, key, value, attention_mask, **kwargs)
     if kwargs.get("position_bias") is not None:
         raise NotImplementedError("layer: attention with a position bias cannot take a packed batch")
+    if not query.is_cpu and (out := _flash_documents(query, key, value, attention_mask, kwargs)) is not None:
+        return out, None
     rows = []
     for index, row in enumerate(lengths):
         documents = zip(*(x[index, None].split(row, dim=2) for x in (query, key, value)), strict=True)
@@ -79,6 +89,23 @@ def attend(
             torch.cat([sdpa_attention_forward(module, *heads, None, **kwargs)[0] for heads in documents], dim=1)
         )
     return torch.cat(rows), None
+
+
+def _flash_documents(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
+    """Every document in one call of torch's variable-length flash attention, if that takes these heads."""
+    width, dtype, rate = value.shape[-1], compute_dtype(value), options.get("dropout") or 0.0
+    # Latent attention has narrower values than keys.
+    value = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value
+    heads = [x.to(dtype) for x in (query, key, value)]
+    unusual = options.get("softcap") is not None or query.shape[-1] % 8
+    if unusual or not torch.backends.cuda.can_use_flash_attention(SDPAParams(*heads, None, rate, True, True)):
+        return None
+    flat = [x.transpose(1, 2).flatten(0, 1).contiguous() for x in heads]
+    bounds, longest = mask.document_bounds.to(query.device), max(map(max, mask.document_lengths))
+    flash = FLASH_ATTENTION.of(torch.ops.aten)
+    out = flash(*flat, bounds, bounds, longest, longest, rate, True, False, scale=options.get("scaling"))[0]
+    out = out.unflatten(0, (len(query), -1))
+    return out if width == out.shape[-1] else out[..., :width].contiguous()
 
 
 def attend_eagerly(

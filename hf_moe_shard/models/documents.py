@@ -25,6 +25,8 @@ class DocumentsMask(Tensor):
 
     document_lengths: list[list[int]]
     document_keys: Tensor
+    document_bounds: Tensor
+    """Where each document starts among all the rows' tokens, then their end. On the device, in int32."""
 
     @classmethod
     def of(cls, lengths: list[list[int]], device: torch.device) -> "DocumentsMask":
@@ -35,6 +37,7 @@ class DocumentsMask(Tensor):
         first = torch.stack([(row.cumsum(0) - row).repeat_interleave(row) for row in sizes])
         ends = torch.arange(1, total + 1, device="cpu").expand_as(first)
         mask.document_lengths, mask.document_keys = lengths, torch.stack([first, ends], dim=-1).int()
+        mask.document_bounds = F.pad(torch.cat(sizes).cumsum(0), (1, 0)).int().to(device, non_blocking=True)
         return mask
 
     def to(self, *args: Any, **kwargs: Any) -> "DocumentsMask":
@@ -83,17 +86,36 @@ def attends_by_document(model: Any, longest: float) -> bool:
     return causal and longest <= window and reads_documents(model)
 
 
+def _without_padding_mask(backbone: Any, mask: Any) -> Any:
+    """What can replace a mask that on a GPU would rule out flash attention. Only the padding's own outputs change."""
+    if not isinstance(mask, Tensor) or mask.is_cpu or mask.dim() != 2 or torch.compiler.is_compiling():
+        return mask
+    visible, length = mask.cpu() != 0, mask.shape[1]
+    starts = F.pad(visible, (1, 0)).diff() & visible
+    if (starts.sum(1) != 1).any() or not attends_by_document(backbone, 1 if starts[:, 0].all() else length):
+        return mask
+    if starts[:, 0].all():
+        return None  # no token sees the padding on its right
+    # Padding on the left becomes a document of its own, unless recurrent layers or M-RoPE read the mask too.
+    if backbone.config.get_text_config().model_type in _HYBRIDS | _MROPE or packing_obstacle(backbone):
+        return mask
+    firsts = starts.nonzero()[:, 1].tolist()
+    return DocumentsMask.of([[first, length - first] if first else [length] for first in firsts], mask.device)
+
+
 def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
     """A hook on the backbone. Stock isolates documents only when it is given neither a mask nor a cache."""
     if args:
         kwargs = dict(zip(inspect.signature(backbone.forward).parameters, args, strict=False)) | kwargs
     positions, cache = kwargs.get("position_ids"), kwargs.get("cache", kwargs.get("past_key_values"))
+    media = any(name.startswith(_MEDIA) and value is not None for name, value in kwargs.items())
     # Continuous batching flattens its requests too, and brings its own mask.
-    if positions is None or positions.shape[-1] < 2 or isinstance(cache, PagedAttentionCache):
-        return None
-    starts, mask, config = starts_of(kwargs), kwargs.get("attention_mask"), backbone.config.get_text_config()
+    may_pack = positions is not None and positions.shape[-1] > 1 and not isinstance(cache, PagedAttentionCache)
+    starts, mask = starts_of(kwargs) if may_pack else None, kwargs.get("attention_mask")
     if starts is None or not starts.any():
-        return None
+        lighter = _without_padding_mask(backbone, mask) if cache is None and not media else mask
+        return None if lighter is mask else ((), kwargs | {"attention_mask": lighter})
+    config = backbone.config.get_text_config()
     if obstacle := packing_obstacle(backbone):
         raise ValueError(
             f"layer: {config.model_type} cannot keep packed documents apart, "
@@ -101,7 +123,6 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
         )
     if cache is not None:
         raise ValueError("layer: a packed batch cannot fill or continue a cache")
-    media = any(name.startswith(_MEDIA) and value is not None for name, value in kwargs.items())
     if media or (positions.dim() == 3 and (positions != positions[0]).any()):
         raise ValueError("layer: a packed batch can hold only text: pad a batch with images, video or audio instead")
     positions = positions[0] if positions.dim() == 3 else positions

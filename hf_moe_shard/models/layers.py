@@ -17,8 +17,11 @@ from ..formats import float_weight
 from .attention import adopt_attention
 from .loss import Head
 from .recurrent import Recurrent
+from .rotary_attention import CLASSES, RotaryAttention
 from .structure import routers_of
 
+_RENORMALIZING = ("Qwen3MoeTopKRouter", "Qwen3NextTopKRouter", "Qwen3_5MoeTopKRouter", "Qwen3VLMoeTextTopKRouter")
+"""Routers that take a softmax, then the top k, and then, unless `norm_topk_prob` is off, scale those to sum to 1."""
 _NORMS = ("RMSNorm", "RMSNormGated", "SwitchTransformersLayerNorm")
 
 
@@ -32,6 +35,8 @@ def adopt_layers(model: Any) -> None:
             adopt(module, Dropout)
         elif Experts.fits(module):
             Experts.adopt(module).path = name
+        elif type(module).__name__ in CLASSES:
+            adopt(module, RotaryAttention)
         elif Recurrent.fits(module):
             adopt(module, Recurrent)
         elif type(module).__name__.endswith(_NORMS) and type(module) is not nn.RMSNorm and _epsilon(module):
@@ -50,9 +55,17 @@ def adopt_layers(model: Any) -> None:
 class Router(Mixin, nn.Module):
     """The family's own routing, with its one `F.linear` run by our kernel where that adds an adapter or saves time."""
 
+    weight: nn.Parameter
+    top_k: int
+
     def forward(
         self, x: Tensor, *args: Any, adapters: Mapping[str, Sequence[Lora]] | None = None, **kwargs: Any
     ) -> Any:
+        if not x.is_cpu and self.stock_class.__name__ in _RENORMALIZING and getattr(self, "norm_topk_prob", True):
+            # That is a softmax over the top k, which takes a third of the launches.
+            logits = linear(x.flatten(0, -2), float_weight(self.weight), None, (adapters or {}).get("weight", ()))
+            top, choices = logits.topk(self.top_k)
+            return logits, top.softmax(-1, logits.dtype), choices
         # Without bf16 instructions, torch takes longer over this small product's gradient than we do over attention.
         if not adapters and not (x.is_cpu and torch.is_grad_enabled()):
             return super().forward(x, *args, **kwargs)
@@ -106,6 +119,9 @@ class _Norm(Mixin, nn.Module):
 class RMSNorm(_Norm):
     weight: nn.Parameter
     variance_epsilon: float
+
+    def frozen_gain(self) -> Tensor | None:
+        return None if (weight := self.weight).requires_grad and torch.is_grad_enabled() else weight
 
 
 class OffsetRMSNorm(_Norm):

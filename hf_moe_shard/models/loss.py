@@ -150,14 +150,14 @@ def _loss_and_gradients(
 ) -> list[Tensor]:
     total, *grads = _zeros(operands, wanted)
     hidden, dropped = operands.x, operands.dropped
-    backend, transform = backend_for(hidden.device), fit_transform(probed)
+    backend, transform = product.backend, fit_transform(probed)
     sums = dict(zip(compress(range(len(wanted)), wanted), grads, strict=True))
     limit = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // product.shape.outputs)
     size = -(-len(hidden) // -(-len(hidden) // limit)) if len(hidden) else 1
     for start in range(0, len(hidden), size):
         span = slice(start, start + size)
         chunk = operands._replace(x=hidden[span], dropped=None if dropped is None else dropped[span])
-        logits, reduced = product.forward(chunk)
+        logits = product.multiply(chunk, reduced := product.reduce(chunk))
         total += backend.cross_entropy_(logits[:, : probed.shape[-1]], targets[span], transform, smoothing).sum()
         logits[:, probed.shape[-1] :] = 0
         found: Any = product.backward(chunk, reduced, logits, wanted) if grads else ()
@@ -179,7 +179,7 @@ def _operator(
     smoothing: float,
 ) -> list[Tensor]:
     """Keeps the loop, whose length depends on the batch, out of a compiled graph."""
-    product = GroupedProduct(parse_format(format), Shape(*shape), scale)
+    product = GroupedProduct(parse_format(format), Shape(*shape), scale, backend_for(targets.device))
     return _loss_and_gradients(Operands(*operands), wanted, product, targets, probed, smoothing)  # type: ignore[arg-type]
 
 

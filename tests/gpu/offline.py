@@ -8,7 +8,9 @@ It needs a process of its own, since Triton chooses between compiling and interp
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from itertools import product
 from types import SimpleNamespace
 
@@ -38,6 +40,12 @@ def compile_only(capability):
     def build(self, *args, **options):
         kernel = run(self, *args, **options | {"warmup": True})
         built[kernel.hash] = kernel, dict(zip(self.arg_names, args, strict=True))
+
+        def launch_again(x, y, z, stream, function, packed, metadata, enter, leave, *again):
+            """A launcher skips Triton's dispatch, which must have chosen the same kernel."""
+            assert run(self, *again, **options | {"warmup": True}) is kernel, kernel.name
+
+        return SimpleNamespace(run=launch_again, function=None, packed_metadata=None)
 
     triton.JITFunction.run = build
     return built
@@ -69,6 +77,9 @@ def launch_everything(dtype, tokens):
     backend.outer(hidden, x, offsets, gather_right=gather)
     backend.swiglu_backward(backend.swiglu(hidden, reduced[:, 0]), hidden, reduced[:, 0])
     backend.combine(hidden, routing.rows)
+    angles = x[:, :128].contiguous()
+    for gains, grads in product(((None, None), (x[0, :128], x[0, :128])), ((None, None), (x, x))):
+        backend.rotate(x, x, angles, angles, gains, 1e-6, grads)
     for grad in (None, x):
         backend.rms_norm(x, x[0], 1e-6, grad)
     labels = torch.zeros(tokens + 1, dtype=torch.int64)[tokens % 2 :][:tokens]
@@ -101,6 +112,14 @@ def widest_load(ptx):
     return max((int(count or 1) * int(bits) // 8 for count, bits in loads), default=0)
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def describe(kernel, arguments):
     return {
         "name": kernel.name,
@@ -112,6 +131,7 @@ def describe(kernel, arguments):
         ),
         "settings": arguments.get("SETTINGS"),
         "widest_load": widest_load(kernel.asm["ptx"]),
+        "spilled": 0 if kernel.name == "_decode" else spilled_bytes(kernel),
         "shared": kernel.metadata.shared,
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", kernel.asm["ptx"]))),
     }

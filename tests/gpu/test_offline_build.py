@@ -13,7 +13,7 @@ from hf_moe_shard.formats import GGUF
 from hf_moe_shard.kernels.gpu.decoders.gguf import BLOCK_TYPES
 from hf_moe_shard.kernels.gpu.tiles import TILES
 
-KERNELS = {"_sort", "_matmul", "_decode", "_outer", "_swiglu", "_combine", "_rms_norm", "_cross_entropy"}
+KERNELS = {"_sort", "_matmul", "_decode", "_outer", "_swiglu", "_combine", "_rms_norm", "_rotate", "_cross_entropy"}
 # sm_86 and sm_89 run the tiles of sm_80, with less shared memory than it has.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
@@ -36,6 +36,7 @@ def test_every_kernel_compiles(capability, dtype):
     assert report["recompiled"] == 0
     for kernel in report["kernels"]:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert not kernel["spilled"], kernel
         if kernel["name"] in ("_matmul", "_outer") and kernel["sixteen_bit"] and kernel["tile"][0] > 1:
             wanted = "wgmma" if capability == 90 and kernel["tile"][0] >= 64 else "mma"
             assert wanted in kernel["tensor_cores"], kernel

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 import triton
+from transformers.models.qwen3_moe.modeling_qwen3_moe import apply_rotary_pos_emb
 from triton.runtime import interpreter
 
 from hf_moe_shard.formats import NF4, Shape, Weight, float_weight
 from hf_moe_shard.kernels import BACKEND_VARIABLE, Backend, LogitTransform, LowRank
 from hf_moe_shard.kernels.gpu import TritonBackend, routes
 from hf_moe_shard.kernels.gpu.dot import dot
+from hf_moe_shard.kernels.gpu.launch import Launcher
 from hf_moe_shard.kernels.gpu.routes import ONLY, THRESHOLDS_VARIABLE, Thresholds
 from tests.families import adapt, load
 from tests.weights import make_weight
@@ -33,14 +35,13 @@ def gpu():
 @pytest.fixture
 def launches(monkeypatch):
     """The name of each kernel launched, marked if it ran a row per program."""
-    seen, kind = [], type(dot)
-    run = kind.run
+    seen, launch = [], Launcher.__call__
 
-    def record(kernel, *args, **options):
-        seen.append(kernel.__name__ + ("_few" if kernel.__name__ == "_matmul" and args[-3] == 1 else ""))
-        return run(kernel, *args, **options)
+    def record(self, *args):
+        seen.append((name := self.kernel.__name__) + ("_few" if name == "_matmul" and self.fixed[-3] == 1 else ""))
+        launch(self, *args)
 
-    monkeypatch.setattr(kind, "run", record)
+    monkeypatch.setattr(Launcher, "__call__", record)
     return seen
 
 
@@ -155,6 +156,31 @@ def test_bf16_rows_do_not_narrow_an_fp32_factor(gpu, monkeypatch):
     x, factor, reduced = random(20, 96, dtype=torch.bfloat16), random(16, 96), random(20, 16)
     assert error(gpu.matmul(x, float_weight(factor), out_dtype=torch.float32), x.float() @ factor.T) < 2e-5
     assert error(gpu.outer(reduced, x)[0], reduced.T @ x.float()) < 2e-5
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotary_against_transformers(gpu, normed):
+    """Two rows share their angles. There are more heads than a program takes at once, and of no power of two."""
+    heads, angles = [random(6, count * 12).requires_grad_() for count in (18, 2)], (random(3, 12), random(3, 12))
+    gains, grads = (random(12), random(12)) if normed else (None, None), (random(6, 216), random(6, 24))
+    split = [x.view(2, 3, -1, 12) for x in heads]
+    split = (
+        [torch.nn.functional.rms_norm(x, [12], w, 0.1) for x, w in zip(split, gains, strict=True)] if normed else split
+    )
+    expected = [x.reshape(6, -1) for x in apply_rotary_pos_emb(*split, *(x[None] for x in angles), unsqueeze_dim=2)]
+    expected += torch.autograd.grad(expected, heads, grads)
+    for backend in (gpu, REFERENCE):
+        found = *backend.rotate(*heads, *angles, gains, 0.1), *backend.rotate(*heads, *angles, gains, 0.1, grads)
+        assert max(map(error, found, expected)) < 2e-6
+
+
+def test_a_missing_compiler_is_named_with_its_remedy(gpu, monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(type(dot), "run", fail)
+    with pytest.raises(RuntimeError, match=r"(?s)Failed to find C compiler.*apt install gcc.*=reference"):
+        gpu.rms_norm(random(2, 59), random(59), 1e-6)
 
 
 def test_sizes_that_would_read_out_of_bounds_are_refused(gpu):

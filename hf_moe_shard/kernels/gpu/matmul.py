@@ -9,13 +9,15 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ...formats import PackedFormat, Weight
-from .decoders import weight_arguments
+from .decoders import aligned, weight_arguments
 from .decoders.floats import tile as float_tile
 from .dot import dot
-from .launch import blocks, launch, power_of_two
-from .tiles import matmul_tile
+from .launch import Launcher, blocks, launcher, power_of_two
+from .tiles import Tile, matmul_tile
 
 _DECODE_TILE = 16, 256
+PLANS: dict[tuple, tuple[Launcher, Tile, bool]] = {}
+"""What is worked out once for each kind of product."""
 
 
 class Arguments(NamedTuple):
@@ -30,36 +32,43 @@ class Arguments(NamedTuple):
     bias: Tensor | None
     experts: int
     transpose: bool
+    scale: float
 
 
 def grouped_matmul(call: Arguments, weight: Weight, first: int = 0, few: bool = False) -> None:
     """Fill the rows of the experts in `weight`, which start at `first`. With `few`, a program takes a single row."""
-    out, experts, transpose = call.out, call.experts, call.transpose
-    (rows, columns), packed = out.shape, isinstance(weight.format, PackedFormat)
-    fp32 = torch.float32 in (out.dtype, weight.data.dtype)
-    tile = matmul_tile(out.device, columns, few, transpose, packed, fp32)
+    (out, _, _, offsets, reduced, _, _, experts, transpose, scale), (format, data, shape) = call, weight
+    (rows, columns), rank = out.shape, 0 if reduced is None else reduced.shape[1]
+    stored = format, shape, data.dtype, data.device, data.shape, data.stride(), data.data_ptr() % 16
+    if (plan := PLANS.get(key := (stored, out.dtype, experts, transpose, few, rank))) is None:
+        fp32, packed = torch.float32 in (out.dtype, data.dtype), isinstance(format, PackedFormat)
+        tile = matmul_tile(out.device, columns, few, transpose, packed, fp32)
+        in_place, described = weight_arguments(weight)
+        # At least 128, so that the kernel that a first use checks on a few experts is the one that then runs.
+        constants = transpose, max(128, power_of_two(experts)), tile.rows, tile.columns, tile.depth
+        launch = Launcher(_matmul, rank, shape.outputs, *described, *constants, **tile.options)
+        plan = PLANS[key] = launch, tile, in_place or aligned(data) is data
+    launch, tile, in_place = plan
     # Rows of no expert are one more group, which goes with the last expert.
-    last = first + weight.shape.experts
+    last = first + shape.experts
     last += last == experts
     # The host cannot know the groups' sizes without waiting, so it allows each a part-filled tile.
-    tiles = min(rows, blocks(rows, tile.rows) + (0 if call.offsets is None else last - first))
-    rank = 0 if call.reduced is None else call.reduced.shape[1]
-    programs, sizes = tiles * blocks(columns, tile.columns), (rows, experts, first, last, rank)
-    constants = transpose, power_of_two(experts), tile.rows, tile.columns, tile.depth
-    launch(_matmul, programs, out, call[1:7], *sizes, *weight_arguments(weight), *constants, **tile.options)
+    tiles = min(rows, blocks(rows, tile.rows) + (0 if offsets is None else last - first))
+    tensors = *call[:7], data if in_place else aligned(data)
+    launch(tiles * blocks(columns, tile.columns), tensors, rows, experts, first, last, scale)
 
 
-@triton.jit(do_not_specialize=["experts", "row_count", "first", "last"])
+@triton.jit(do_not_specialize=["experts", "row_count", "first", "last", "scale"])
 def _matmul(
-    out: tensor,
-    operands: tl.tuple,
+    tensors: tl.tuple,
     row_count: tensor,
     experts: tensor,
     first: tensor,
     last: tensor,
+    scale: tensor,
     rank: tensor,
-    stack: tl.tuple,
     N: tensor,
+    stack: tl.tuple,
     TILE: constexpr,
     SETTINGS: constexpr,
     TRANSPOSE: constexpr,
@@ -68,8 +77,8 @@ def _matmul(
     COLUMNS: constexpr,
     DEPTH: constexpr,
 ) -> None:
-    x, gather, offsets, reduced, factor, bias = operands
-    data, tables, layout, expert_size, K = stack
+    out, x, gather, offsets, reduced, factor, bias, data = tensors
+    tables, layout, expert_size, K = stack
     width, depth = (K, N) if TRANSPOSE else (N, K)
     # Columns vary fastest, so that programs running together share their rows and their expert in cache.
     across = tl.cdiv(width, COLUMNS)
@@ -98,7 +107,7 @@ def _matmul(
         total = _multiply(total, left, right, float_tile, 0, TRANSPOSE, 16, FP32)
     if bias is not None:
         total += tl.load(bias + expert * width + columns, columns < width, 0.0).to(tl.float32)[None, :]
-    tl.store(results, total, written)
+    tl.store(results, total * scale, written)
 
 
 @triton.jit
@@ -150,16 +159,25 @@ def decode(weight: Weight, dtype: torch.dtype) -> Tensor:
     experts, outputs, inputs = weight.shape
     out = weight.data.new_empty(weight.shape, dtype=dtype)
     programs = experts * blocks(outputs, _DECODE_TILE[0]) * blocks(inputs, _DECODE_TILE[1])
+    in_place, described = weight_arguments(weight)
     # Without fused multiply-adds, the values are the reference's to the bit.
-    launch(_decode, programs, out, *weight_arguments(weight), *_DECODE_TILE, enable_fp_fusion=False)
+    launch = launcher(_decode, *described, *_DECODE_TILE, enable_fp_fusion=False)
+    launch(programs, (out, weight.data if in_place else aligned(weight.data)), outputs)
     return out
 
 
 @triton.jit(do_not_specialize=["N"])  # an embedding's N is its number of tokens
 def _decode(
-    out: tensor, stack: tl.tuple, N: tensor, TILE: constexpr, SETTINGS: constexpr, ROWS: constexpr, COLUMNS: constexpr
+    tensors: tl.tuple,
+    N: tensor,
+    stack: tl.tuple,
+    TILE: constexpr,
+    SETTINGS: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
 ) -> None:
-    data, tables, layout, expert_size, K = stack
+    out, data = tensors
+    tables, layout, expert_size, K = stack
     program, down, across = tl.program_id(0), tl.cdiv(N, ROWS), tl.cdiv(K, COLUMNS)
     expert = (program // across // down).to(tl.int64)
     n, k = (program // across % down).to(tl.int64) * ROWS, (program % across).to(tl.int64) * COLUMNS

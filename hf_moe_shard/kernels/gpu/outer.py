@@ -1,5 +1,7 @@
 """Per expert, the sum over its rows of one row's outer product with another: a weight's gradient."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from .dot import dot
-from .launch import blocks, contiguous, launch
+from .launch import Launcher, blocks, contiguous
 from .tiles import outer_tile
 
 _PROGRAMS, _SHARE_ROWS = 512, 512
@@ -25,21 +27,25 @@ def grouped_outer(
     if rows != (others := (right if gather_right is None else gather_right).shape[0]):
         raise ValueError(f"An outer product cannot pair {rows} rows with {others}")
     outputs, inputs = left.shape[1], right.shape[1]
-    tile = outer_tile(outputs, inputs, (left.dtype == torch.float32, right.dtype == torch.float32))
-    tiles = blocks(outputs, tile.rows) * blocks(inputs, tile.columns)
+    launch, tiles = _plan(outputs, inputs, left.dtype, right.dtype)
     # One expert has too few tiles to fill the card, so programs share its rows. Atomic adds would not be repeatable.
     groups = max(1, min(_PROGRAMS // tiles, rows // _SHARE_ROWS)) if offsets is None else offsets.shape[0] - 1
     shared = offsets is None and groups > 1
-    out = left.new_empty((groups, outputs, inputs), dtype=torch.float32 if shared else out_dtype)
-    sides = tuple(map(contiguous, (left, right, gather_left, gather_right, offsets)))
-    sizes = rows, blocks(rows, max(groups, 1)), (outputs, inputs), tile.rows, tile.columns, tile.depth
-    launch(_outer, groups * tiles, out, sides, *sizes, **tile.options)
+    out = left.new_empty(groups, outputs, inputs, dtype=torch.float32 if shared else out_dtype)
+    tensors = out, left.contiguous(), right.contiguous(), *map(contiguous, (gather_left, gather_right, offsets))
+    launch(groups * tiles, tensors, rows, blocks(rows, max(groups, 1)))
     return out.sum(0, keepdim=True).to(out_dtype) if shared else out
+
+
+@cache
+def _plan(outputs: int, inputs: int, left: torch.dtype, right: torch.dtype) -> tuple[Launcher, int]:
+    tile = outer_tile(outputs, inputs, (left == torch.float32, right == torch.float32))
+    launch = Launcher(_outer, (outputs, inputs), tile.rows, tile.columns, tile.depth, **tile.options)
+    return launch, blocks(outputs, tile.rows) * blocks(inputs, tile.columns)
 
 
 @triton.jit(do_not_specialize=["row_count", "share"])
 def _outer(
-    out: tensor,
     sides: tl.tuple,
     row_count: tensor,
     share: tensor,
@@ -48,7 +54,7 @@ def _outer(
     COLUMNS: constexpr,
     DEPTH: constexpr,
 ) -> None:
-    left, right, gather_left, gather_right, offsets = sides
+    out, left, right, gather_left, gather_right, offsets = sides
     N, K = shape
     program, down, across = tl.program_id(0), tl.cdiv(N, ROWS), tl.cdiv(K, COLUMNS)
     group = program // across // down

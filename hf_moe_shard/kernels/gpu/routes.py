@@ -21,7 +21,7 @@ REFERENCE_VALUES = 1 << 25
 
 
 class Thresholds(NamedTuple):
-    """In mean rows per expert. The defaults come from counting instructions; benchmarks/gpu measures them."""
+    """In mean rows per expert. The defaults come from counting instructions, and serve only where nothing is timed."""
 
     few: float = 2
     """Up to here, each row is a matrix-vector product of its own."""
@@ -39,6 +39,10 @@ class Thresholds(NamedTuple):
             raise ValueError(f"{THRESHOLDS_VARIABLE} must be two numbers, such as 2,512, not {text!r}") from None
         return cls(few, scratch)
 
+    def route(self, weight: Weight, rows_per_expert: float) -> str:
+        wanted = "few" if rows_per_expert <= self.few else "fused" if rows_per_expert < self.scratch else "scratch"
+        return wanted if wanted in (routes := routes_for(weight)) else routes[-1]
+
 
 ONLY = {
     "few": Thresholds(float("inf"), float("inf")),
@@ -48,37 +52,37 @@ ONLY = {
 """Thresholds that force each route."""
 
 
-def multiply(call: Arguments, weight: Weight, thresholds: Thresholds, decode: Decode) -> None:
-    rows_per_expert = call.out.shape[0] / call.experts
-    few = rows_per_expert <= thresholds.few
-    if isinstance(weight.format, Float):
-        _multiply_floats(call, weight, 0, few)
-    elif has_decoder(weight) and (few or rows_per_expert < thresholds.scratch):
-        grouped_matmul(call, weight, few=few)
-    else:
-        _through_scratch(call, weight, few, decode)
+def routes_for(weight: Weight) -> tuple[str, ...]:
+    if type(weight.format) is Float:
+        return "few", "fused"
+    return tuple(ONLY) if has_decoder(weight) else ("scratch",)
 
 
-def _through_scratch(call: Arguments, weight: Weight, few: bool, decode: Decode) -> None:
+def through_scratch(call: Arguments, weight: Weight, decode: Decode) -> None:
     (experts, outputs, inputs), dtype = weight.shape, call.out.dtype
     ours = has_decoder(weight)
     step = max(1, (SCRATCH_BYTES // dtype.itemsize if ours else REFERENCE_VALUES) // (outputs * inputs))
     for first in range(0, experts, step):
         data = weight.data if step >= experts else weight.data[first : first + step]
         piece = Weight(weight.format, data, weight.shape._replace(experts=min(step, experts - first)))
-        _multiply_floats(call, float_weight(decode(piece, dtype)), first, few)
+        floats = float_weight(decode(piece, dtype))
+        if suits_cublas(call, floats):
+            by_cublas(call, floats)
+        else:
+            grouped_matmul(call, floats, first)
 
 
-def _multiply_floats(call: Arguments, weight: Weight, first: int, few: bool) -> None:
-    out, x, bias = call.out, call.x, call.bias
-    plain = call.offsets is None and call.gather is None and call.reduced is None
+def suits_cublas(call: Arguments, weight: Weight) -> bool:
     # With an update, cuBLAS would need a second pass over the result, and would round it twice.
-    if not (plain and x.dtype == weight.data.dtype == out.dtype and (bias is None or bias.dtype == out.dtype)):
-        grouped_matmul(call, weight, first, few)
-        return
-    matrix = weight.decode(out.dtype)[0].detach()
+    plain = call.offsets is None and call.gather is None and call.reduced is None and call.scale == 1
+    dtype, bias = call.out.dtype, call.bias
+    return plain and call.x.dtype == weight.data.dtype == dtype and (bias is None or bias.dtype == dtype)
+
+
+def by_cublas(call: Arguments, weight: Weight) -> None:
+    matrix = weight.decode(call.out.dtype)[0].detach()
     matrix = matrix if call.transpose else matrix.T
-    if bias is None:
-        torch.mm(x.detach(), matrix, out=out)
+    if call.bias is None:
+        torch.mm(call.x.detach(), matrix, out=call.out)
     else:
-        torch.addmm(bias.detach().view(-1), x.detach(), matrix, out=out)
+        torch.addmm(call.bias.detach().view(-1), call.x.detach(), matrix, out=call.out)

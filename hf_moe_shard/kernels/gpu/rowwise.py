@@ -7,15 +7,15 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..reference import LogitTransform, Routing, check_shape
-from .launch import blocks, contiguous, launch, power_of_two
+from .launch import blocks, contiguous, launcher, power_of_two
 from .tiles import row_tile
 
 _SORT_BLOCK, _LOSS_BLOCK = 2048, 8192
 
 
 def route(choices: Tensor, experts: int) -> Routing:
-    routing, sizes = Routing.empty(choices, experts), (choices.numel(), experts, choices.shape[1])
-    launch(_sort, experts + 1, choices.contiguous(), tuple(routing), *sizes, _SORT_BLOCK, num_warps=8)
+    routing, launch = Routing.empty(choices, experts), launcher(_sort, choices.shape[1], _SORT_BLOCK, num_warps=8)
+    launch(experts + 1, (choices.contiguous(), *routing), choices.numel(), experts)
     return routing
 
 
@@ -23,16 +23,14 @@ def combine(values: Tensor, rows: Tensor) -> Tensor:
     (count, width), (tokens, per_token) = values.shape, rows.shape
     out, tile = values.new_empty((tokens, width)), row_tile(width)
     programs = blocks(tokens, tile[0]) * blocks(width, tile[1])
-    launch(_combine, programs, out, (values.contiguous(), rows.contiguous(), width), count, tokens, per_token, *tile)
+    launcher(_combine, width, per_token, *tile)(programs, (out, values.contiguous(), rows.contiguous()), count, tokens)
     return out
 
 
-@triton.jit(do_not_specialize=["choices", "count", "experts"])
-def _sort(
-    choices: tensor, routing: tl.tuple, count: tensor, experts: tensor, PER_TOKEN: constexpr, BLOCK: constexpr
-) -> None:
+@triton.jit(do_not_specialize=["count", "experts"])
+def _sort(tensors: tl.tuple, count: tensor, experts: tensor, PER_TOKEN: constexpr, BLOCK: constexpr) -> None:
     """A program per expert reads every choice, twice. That needs one launch and no atomics, and the sort is stable."""
-    offsets, slots, tokens, rows = routing
+    choices, offsets, slots, tokens, rows = tensors
     expert, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
         earlier += (_groups(choices, start + tl.arange(0, BLOCK), count, experts) < expert).to(tl.int32)
@@ -56,15 +54,15 @@ def _groups(choices: tensor, slot: tensor, count: tensor, experts: tensor) -> te
 
 @triton.jit(do_not_specialize=["row_count", "token_count"])
 def _combine(
-    out: tensor,
-    source: tl.tuple,
+    tensors: tl.tuple,
     row_count: tensor,
     token_count: tensor,
+    width: tensor,
     PER_TOKEN: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
 ) -> None:
-    values, rows, width = source
+    out, values, rows = tensors
     across = tl.cdiv(width, COLUMNS)
     tokens = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -94,14 +92,12 @@ def _run_swiglu(
     check_shape("row_weights", weights, rows)
     check_shape("grad", grad, rows, width)
     tile, inputs = row_tile(width, 256), map(contiguous, (gate_up, weights, grad))
-    launch(_swiglu, blocks(rows, tile[0]), out, (*inputs, grad_weights), rows, width, *tile)
+    launcher(_swiglu, width, *tile)(blocks(rows, tile[0]), (out, *inputs, grad_weights), rows)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _swiglu(
-    out: tensor, others: tl.tuple, row_count: tensor, width: tensor, ROWS: constexpr, COLUMNS: constexpr
-) -> None:
-    gate_up, weights, grad, grad_weights = others
+def _swiglu(tensors: tl.tuple, row_count: tensor, width: tensor, ROWS: constexpr, COLUMNS: constexpr) -> None:
+    out, gate_up, weights, grad, grad_weights = tensors
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     weight = tl.load(weights + rows, rows < row_count, 0.0).to(tl.float32)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -132,15 +128,15 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, grad: Tensor | None = No
     check_shape("grad", grad, rows, width)
     out, tile = x.new_empty(x.shape), row_tile(width, power_of_two(width))
     inputs, warps = map(contiguous, (x, weight, grad)), min(max(tile[1] // 512, 4), 16)
-    launch(_rms_norm, blocks(rows, tile[0]), out, (*inputs, float(epsilon)), rows, width, *tile, num_warps=warps)
+    launcher(_rms_norm, width, float(epsilon), *tile, num_warps=warps)(blocks(rows, tile[0]), (out, *inputs), rows)
     return out
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _rms_norm(
-    out: tensor, inputs: tl.tuple, row_count: tensor, width: tensor, ROWS: constexpr, COLUMNS: constexpr
+    tensors: tl.tuple, row_count: tensor, width: tensor, epsilon: tensor, ROWS: constexpr, COLUMNS: constexpr
 ) -> None:
-    x, weight, grad, epsilon = inputs
+    out, x, weight, grad = tensors
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * width + columns, (rows < row_count) & (columns < width)
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
@@ -161,18 +157,20 @@ def cross_entropy_(logits: Tensor, labels: Tensor, transform: LogitTransform, sm
     if labels.shape != (rows,):
         raise ValueError(f"{rows} rows of logits cannot take labels of shape {tuple(labels.shape)}")
     losses = logits.new_empty(rows, dtype=torch.float32)
-    operands = logits, labels.contiguous(), (losses, width, logits.stride(), *map(float, (*transform, smoothing)))
+    others = width, logits.stride(), *map(float, (*transform, smoothing))
     constants = bool(transform.soft_cap), bool(smoothing), min(power_of_two(width), _LOSS_BLOCK)
-    launch(_cross_entropy, rows, *operands, *constants, num_warps=16)
+    launch = launcher(_cross_entropy, others, *constants, num_warps=16)
+    # A chunk's labels start at any address, so they go with the counts.
+    launch(rows, (logits, losses), labels.to(logits.device, torch.int64).contiguous())
     return losses
 
 
-# A chunk's labels start at any address.
 @triton.jit(do_not_specialize=["labels"])
 def _cross_entropy(
-    logits: tensor, labels: tensor, others: tl.tuple, CAPPED: constexpr, SMOOTHED: constexpr, BLOCK: constexpr
+    tensors: tl.tuple, labels: tensor, others: tl.tuple, CAPPED: constexpr, SMOOTHED: constexpr, BLOCK: constexpr
 ) -> None:
-    losses, width, strides, scale, cap, smoothing = others
+    logits, losses = tensors
+    width, strides, scale, cap, smoothing = others
     row = tl.program_id(0).to(tl.int64)
     logits += row * strides[0]
     label = tl.load(labels + row)

@@ -55,6 +55,7 @@ def outer_tile(outputs: int, inputs: int, fp32: tuple[bool, bool]) -> Tile:
     return tile._replace(rows=_fitted(outputs, tile.rows), columns=_fitted(inputs, tile.columns))
 
 
+@cache
 def row_tile(width: int, widest: int = 1024) -> tuple[int, int]:
     """The rows and columns that a program of a row-wise op holds."""
     columns = min(power_of_two(width), widest)

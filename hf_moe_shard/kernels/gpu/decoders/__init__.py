@@ -1,12 +1,27 @@
 """Tile decoders, one file per format. A format without one runs through its reference decode."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....formats import FP8, GGUF, NF4, NVFP4, Float, Format, Int4, Int8, Joined, PackedFormat, Weight, float_weight
+from ....formats import (
+    FP8,
+    GGUF,
+    NF4,
+    NVFP4,
+    Float,
+    Format,
+    Int4,
+    Int8,
+    Joined,
+    PackedFormat,
+    Shape,
+    Weight,
+    float_weight,
+)
 from ....formats.gguf import FLOAT_TYPES
 from ....formats.joined import halves_step
 from . import floats, fp8, gguf, halves, int4, nf4, nvfp4
@@ -26,34 +41,30 @@ DECODERS: dict[type[Format], Callable[..., Decoder | None]] = {
 
 def unwrapped(weight: Weight) -> Weight:
     """GGUF's float types as the floats that they are, which need no decoder of their own."""
-    if not (isinstance(weight.format, GGUF) and weight.format.type in FLOAT_TYPES):
+    if type(weight.format) is not GGUF or weight.format.type not in FLOAT_TYPES:
         return weight
     _checked_size(weight)
-    return float_weight(_aligned(weight.data).view(-1).view(FLOAT_TYPES[weight.format.type]).view(weight.shape))
+    return float_weight(aligned(weight.data).view(-1).view(FLOAT_TYPES[weight.format.type]).view(weight.shape))
 
 
 def has_decoder(weight: Weight) -> bool:
-    return _decoder(weight) is not None
+    return _decoder(weight.format, weight.shape, weight.data.device) is not None
 
 
-def weight_arguments(weight: Weight) -> tuple[Any, ...]:
-    """A weight with a decoder, as kernels take it: `(data, tables, layout, expert_size, K), N, TILE, SETTINGS`."""
-    data, shape, expert_size = weight.data, weight.shape, _checked_size(weight)
-    if decoder := _halves_in_place(weight):
-        expert_size = data.stride(0)
-    else:
-        data, decoder = _aligned(data), _decoder(weight)
+def weight_arguments(weight: Weight) -> tuple[bool, tuple[Any, ...]]:
+    """Whether a kernel reads `data` in place or needs it `aligned`; `(tables, layout, stride, K), TILE, SETTINGS`."""
+    (format, data, shape), stride, halves = weight, _checked_size(weight), _halves_in_place(weight)
+    decoder = halves or _decoder(format, shape, data.device)
     assert decoder is not None
     # An embedding's rows come as one expert of any size, and Triton would compile for each size's alignment.
-    expert_size *= shape.experts > 1
-    stack = data, decoder.tables, decoder.layout, expert_size, shape.inputs
-    return stack, shape.outputs, decoder.tile, decoder.settings
+    stride = (data.stride(0) if halves else stride) * (shape.experts > 1)
+    return bool(halves), ((decoder.tables, decoder.layout, stride, shape.inputs), decoder.tile, decoder.settings)
 
 
-def _decoder(weight: Weight) -> Decoder | None:
-    """Not cached: it is a few sums, and an embedding has a new shape for each number of tokens."""
-    make = DECODERS.get(type(weight.format))
-    return None if make is None else make(weight.format, weight.shape, weight.data.device)
+@lru_cache(maxsize=1024)  # an embedding has a new shape for each number of tokens
+def _decoder(format: Format, shape: Shape, device: torch.device) -> Decoder | None:
+    make = DECODERS.get(type(format))
+    return None if make is None else make(format, shape, device)
 
 
 def _halves_in_place(weight: Weight) -> Decoder | None:
@@ -78,6 +89,6 @@ def _checked_size(weight: Weight) -> int:
     return size
 
 
-def _aligned(data: Tensor) -> Tensor:
+def aligned(data: Tensor) -> Tensor:
     data = data.contiguous()
     return data.clone() if data.dtype == torch.uint8 and data.data_ptr() % 16 else data

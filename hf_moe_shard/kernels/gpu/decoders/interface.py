@@ -1,7 +1,6 @@
 """What a format gives the GPU kernels.
 
-Its file has a function `decoder(format, shape, device) -> Decoder | None`, which runs before every launch,
-and a Triton function
+Its file has a function `decoder(format, shape, device) -> Decoder | None` and a Triton function
 
     tile(matrix, n, k, SETTINGS, ROWS, COLUMNS), where matrix is (data, tables, layout, N, K),
 
