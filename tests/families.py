@@ -36,6 +36,7 @@ _OTHERS = {
         "num_hidden_layers": 3,
         "mlp_only_layers": [1],
     },
+    "glm4_moe": {"n_routed_experts": EXPERTS, "moe_intermediate_size": 64},
     "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 16, "sliding_window": 8},
 }
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]

@@ -1,10 +1,9 @@
-"""What the compiled step accepts. Any other model, or call of `generate`, takes the ordinary forward."""
+"""What the compiled step accepts. Any other model takes the ordinary forward."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..adapters import layers
 from ..experts import Experts, Linear, Stored
@@ -14,38 +13,15 @@ from ..kernels.cpu.decoders import readable, stored
 from ..kernels.cpu.panels import MAX_COLUMNS
 from ..kernels.cpu.target import KINDS, LANES
 from ..models.layers import RMSNorm
-from ..upstream.transformers import ATTENTION_NAME, USERS_CACHE
-from .changes import author, foreign_code, uncachable_adapter
+from ..upstream.transformers import ATTENTION_NAME
+from .changes import author, foreign_code
 from .description import Adapted, moe_of, norms_of, projections_of, router_of
+from .graph import FIXED_ROPES
 
 FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
-FIXED_ROPES = ("default", "linear", "yarn", "llama3")
-FEWEST_TOKENS = 32
-"""A shorter reply would not repay describing the model, let alone compiling."""
-_USUAL_INPUTS = {"logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"}
-_USUAL_INPUTS |= {"position_ids", "cache", "use_cache", "logits_to_keep"}
 
 Needs = Iterator[tuple[Any, str]]
 """Whether each need is met, and what it is. A need may assume that those before it are met."""
-
-
-def accepts_call(model: Any, prompt: Tensor, inputs: dict[str, Any]) -> bool:
-    """Whether the step can stand in for the forward in `generate`'s loop, which was given these inputs."""
-    settings = inputs["generation_config"]
-    return (
-        len(prompt) == 1
-        and settings.max_length - prompt.shape[1] >= FEWEST_TOKENS
-        and not (settings.return_dict_in_generate or settings.cache_implementation or settings.prefill_chunk_size)
-        and not (settings.is_assistant or model.training)
-        and {name for name, value in inputs.items() if value is not None} <= _USUAL_INPUTS
-        and not USERS_CACHE.of(inputs.get("cache"), False)
-        # While a PEFT model generates, this method is its own.
-        and not uncachable_adapter(getattr(model.prepare_inputs_for_generation, "__self__", None))
-        and inputs.get("position_ids", prompt[:0]).tolist() == [list(range(prompt.shape[1]))]
-        # The step reads a prompt in 16-bit arithmetic, which whoever chose fp32 would not expect.
-        and model.dtype != torch.float32
-        and unmet_need(model, settings.max_length) is None
-    )
 
 
 def unmet_need(model: Any, context_length: int) -> str | None:

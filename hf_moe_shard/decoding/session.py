@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import Tensor
 
 from ..models.language_model import CausalLM
+from . import graph
 from .changes import fingerprint, uncachable_adapter
 from .sampling import Sampler
 from .stock import StockForward
@@ -54,7 +55,8 @@ class Session:
         model: A causal language model loaded with a `MoeShardConfig`, with or without an adapter.
         tokenizer: Gives replies their text. `stop_strings` needs it.
         context_length: The most tokens that a prompt and its reply may hold. By default, the model's limit.
-        compiled: True demands the compiled CPU step and False forbids it. By default it runs wherever it can.
+        compiled: True demands the compiled CPU step, or on a GPU a CUDA graph, and False forbids them. By default they
+            run wherever they can.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Session:
 
     @property
     def forward(self) -> str:
-        """`compiled` or `transformers`."""
+        """`compiled`, `graph` or `transformers`."""
         return self._forward.name
 
     def reset(self) -> None:
@@ -196,6 +198,8 @@ class Session:
         self._fingerprint = now
 
     def _compiled_forward(self) -> Any:
+        if self._compiled is not False and graph.accepts(self.base):
+            return graph.GraphForward(self.model, self.context_length)
         if self._compiled is False or (self._compiled is None and self.device.type != "cpu"):
             return None
         from .acceptance import unmet_need

@@ -54,20 +54,28 @@ class GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
     room: tuple[Tensor, ...]
+    slot: Tensor | None = None
+    """While set, one token is written at this index on the device, and attention is given the whole room."""
 
     def __init__(self, filled: DynamicLayer, limit: int) -> None:
         self.__dict__.update(vars(filled), limit=limit, room=(filled.keys, filled.values))
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start, size = self.keys.shape[-2], self.room[0].shape[-2]
-        end = start + key_states.shape[-2]
-        if end > size:
-            more = min(self.limit, max(end, 2 * size)) - size
-            self.room = tuple(torch.nn.functional.pad(part, (0, 0, 0, more)) for part in self.room)
+        if self.slot is not None:
+            return self.room[0].index_copy_(2, self.slot, key_states), self.room[1].index_copy_(
+                2, self.slot, value_states
+            )
+        start = self.keys.shape[-2]
+        self.reserve(end := start + key_states.shape[-2])
         for part, new in zip(self.room, (key_states, value_states), strict=True):
             part[..., start:end, :] = new
         self.truncate(end)
         return self.keys, self.values
+
+    def reserve(self, length: int) -> None:
+        if min(length, self.limit) > (size := self.room[0].shape[-2]):
+            more = min(self.limit, max(length, 2 * size)) - size
+            self.room = tuple(torch.nn.functional.pad(part, (0, 0, 0, more)) for part in self.room)
 
     def truncate(self, length: int) -> None:
         if self.is_initialized:
