@@ -14,7 +14,7 @@ LLAMA_CPP := llama-cpp-python==0.3.38
 CONFIGS := --platform manylinux_2_28_x86_64 --only-binary :all: aiconfigurator-core==0.12.0
 DOWNLOAD := $(BIN)/pip download -q --no-deps -d $(VENV)/packers
 
-.PHONY: demo test lint test-real
+.PHONY: demo test lint test-real gpu-wheels
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py --seed $(SEED)
@@ -25,6 +25,15 @@ test: $(VENV)/.dev lint
 # Downloads Granite (2.7 GB) and trains it.
 test-real: $(VENV)/.dev
 	$(BIN)/pytest -q -m real
+
+# For `python -m benchmarks.gpu` on an offline host that has torch, Triton and Transformers' compiled dependencies.
+GPU_PYTHON ?= 3.12
+GPU_NEEDS := transformers peft accelerate huggingface_hub kernels tomlkit httpx2 httpcore2 truststore anyio h11 idna click gguf
+GPU_PEERS := axolotl==0.19.0 experts4bit-qlora==0.58.1 grouped-nf4-gemm==0.51.0 bitsandbytes
+gpu-wheels: $(VENV)/.base
+	$(BIN)/pip list --format freeze > $(VENV)/versions.txt
+	$(BIN)/pip download -q --no-deps --only-binary :all: --python-version $(GPU_PYTHON) -d wheels \
+		-c $(VENV)/versions.txt $(GPU_NEEDS) $(GPU_PEERS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -26,8 +26,7 @@ Case = tuple[str, Callable[[], None]]
 
 
 def check(args: Namespace) -> Iterator[Row]:
-    if BACKEND.name != "triton":
-        raise RuntimeError(f"This device runs the {BACKEND.name} backend, so there is nothing to check")
+    os.environ[BACKEND_VARIABLE] = "triton"
     torch.manual_seed(0)
     dtypes = [DTYPE] if args.tiny else list(TOLERANCE)
     groups = [(str(dtype), cases(dtype, args.tiny)) for cases in (_matmuls, _other_ops) for dtype in dtypes]

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from hf_moe_shard.experts import Experts, Lora
 from hf_moe_shard.formats import Shape, Weight
 from hf_moe_shard.kernels import LowRank
+from hf_moe_shard.kernels.gpu.matmul import PLANS
 from hf_moe_shard.kernels.gpu.routes import ONLY
 from hf_moe_shard.kernels.gpu.tiles import TILES, Tile, is_hopper
 
@@ -57,9 +58,11 @@ def tiles(args: Namespace) -> Iterator[Row]:
         for tile in CANDIDATES[route][: 1 if args.tiny else None]:
             row: Row = {"entry": name, "tile": tile, "current": tile == TILES[name], "tokens": tokens}
             try:
-                with patch.dict(TILES, {name: Tile(*tile)}):
+                with patch.dict(TILES, {name: Tile(*tile)}), patch.dict(PLANS, clear=True):
                     row |= {way: device_seconds(work) * 1e6 for way, work in works.items()}
-            except OutOfResources:
+            except RuntimeError as error:
+                if not isinstance(error.__cause__, OutOfResources):
+                    raise
                 row["fits"] = False
             yield row
 

@@ -10,11 +10,13 @@ import torch
 import triton.testing
 
 from hf_moe_shard.kernels import backend_for
+from hf_moe_shard.kernels.gpu import TritonBackend
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bf16 arithmetic
-BACKEND: Any = backend_for(DEVICE)
+BACKEND: Any = TritonBackend()
+"""Without the first-use checks, which would hide a wrong kernel."""
 
 Row = dict[str, Any]
 
@@ -22,7 +24,7 @@ Row = dict[str, Any]
 def describe() -> Row:
     card = torch.cuda.get_device_name() if ON_GPU else "none"
     versions = {name: version(name) for name in ("torch", "triton", "transformers", "peft")}
-    return {"card": card, "backend": BACKEND.name} | versions
+    return {"card": card, "backend": backend_for(DEVICE).name} | versions
 
 
 def random(*size: int, dtype: torch.dtype = DTYPE) -> torch.Tensor:
