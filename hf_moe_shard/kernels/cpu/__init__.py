@@ -142,8 +142,8 @@ class NumbaBackend(Backend):
     def cross_entropy_(self, logits: Tensor, labels: Tensor, transform: LogitTransform, smoothing: float) -> Tensor:
         labels, losses = labels.long().contiguous(), logits.new_empty(len(logits), dtype=torch.float32)
         check_shape("labels", labels, len(logits))
-        if _floats(logits) is not logits:
-            raise ValueError("The loss overwrites the logits, which must be contiguous")
+        if _floats(first := logits[:1]) is not first:
+            raise ValueError("The loss overwrites the logits, whose rows must be contiguous")
         if len(labels) and labels.max() >= logits.shape[1]:
             raise ValueError(f"The label {int(labels.max())} is outside the vocabulary of {logits.shape[1]} tokens")
         options = map(float, (*transform, smoothing))
