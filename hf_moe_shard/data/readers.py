@@ -41,7 +41,7 @@ def read_file(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[str
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(_arrow(path, suffix), 1))
         elif suffix in (".csv", ".tsv"):
             csv.field_size_limit(MAX_ROW_CHARACTERS)
-            yield from read_table(lines, str(path), lambda names: len(columns.layout(names)), columns.wanted)
+            yield from read_table(lines, str(path), columns)
         elif suffix != ".txt" and (opening := _json_opening(opened)):
             yield from _json_values(opened, path, "]" if opening == "[" else "")
         else:

@@ -18,6 +18,8 @@ from .readers import SUFFIXES, read_file, suffix_of
 _HELD_OUT = {"test": {"test", "testing", "eval", "evaluation"}, "validation": {"validation", "valid", "val", "dev"}}
 _NOT_DATA = re.compile(r"(^|/)(\.|(readme|license)\b)")
 
+logger = logging.getLogger(__name__)
+
 
 class Source:
     """The rows of files, folders, globs or Hub datasets, one after another.
@@ -94,9 +96,8 @@ def _files(name: str, split: str, role: str, subset: str | None) -> list[Path]:
     builder.download_and_prepare()
     if builder.name in ("json", "csv", "parquet") and not getattr(builder.config, "field", None):
         # Its own readers take 007 for a number, and its cache takes two folders of one name for the same.
-        files = list(
-            map(Path, datasets.DownloadManager().download(list(_pick(builder.config.data_files, split, name))))
-        )
+        remote = list(_pick(builder.config.data_files, split, name))
+        files = list(map(Path, datasets.DownloadManager().download(remote)))
         if all(suffix_of(file) in SUFFIXES for file in files):
             return files
     return [Path(file["filename"]) for file in _pick(builder.as_dataset(), split, name).cache_files]
@@ -118,14 +119,11 @@ def _split_of_folder(folder: Path, wanted: str) -> list[Path]:
     names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*")) if path.is_file()}
     words = {path: set(re.findall("[a-z]+", name)) for path, name in names.items() if not _NOT_DATA.search(name)}
     for path in filter(_holds_data, words):
-        splits.setdefault(next((key for key, marks in _HELD_OUT.items() if marks & words[path]), "train"), []).append(
-            path
-        )
+        split = next((split for split, marks in _HELD_OUT.items() if marks & words[path]), "train")
+        splits.setdefault(split, []).append(path)
     unnamed = [path for path in splits.get("train", ()) if not words[path] & {"train", "training"}]
     if unnamed and (held := splits.get("test") or splits.get("validation")):
         raise ValueError(f"{held[0]} looks held out, but {unnamed[0]} names no split: give the files or a glob instead")
     if len(files := _pick(splits, wanted, str(folder))) < len(words):
-        logging.getLogger(__name__).info(
-            f"The {wanted} split of {folder} is {len(files):,} of its {len(words):,} files"
-        )
+        logger.info(f"The {wanted} split of {folder} is {len(files):,} of its {len(words):,} files")
     return files

@@ -5,19 +5,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
+from .examples import Columns
+
 MAX_TITLE_ROWS = 20
 
 _NO_SEPARATOR = "\x1f"
 """With one column, no real separator may split its text."""
 
 
-def read_table(
-    lines: Callable[[], Iterator[str]], source: str, columns_used: Callable[[list[str]], int], wanted: str
-) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """Where each row is, and its cells by name. `columns_used` says how many of a header's names make an example."""
+def read_table(lines: Callable[[], Iterator[str]], source: str, columns: Columns) -> Iterator[tuple[str, list]]:
+    """Where each row is, and its pairs of a column's name and a cell. `lines()` reads the file from its start."""
     head = list(islice(lines(), MAX_TITLE_ROWS))
-    if not (found := _find_header(head, columns_used)):
-        raise ValueError(f"{source}: none of the first {MAX_TITLE_ROWS} lines is a header with {wanted}")
+    if not (found := _find_header(head, columns)):
+        raise ValueError(f"{source}: none of the first {MAX_TITLE_ROWS} lines is a header with {columns.wanted}")
     start, delimiter = found
     if delimiter == "\t" and '"' not in head[start] and (unclear := _unclear_quotes(islice(lines(), start, None))):
         raise ValueError(f"{source}, line {start + unclear}: its quotes may or may not be text; save as CSV or JSONL")
@@ -37,14 +37,14 @@ def read_table(
         raise ValueError(f"{source}, line {line}: {error}") from None
 
 
-def _find_header(lines: list[str], columns_used: Callable[[list[str]], int]) -> tuple[int, str] | None:
+def _find_header(lines: list[str], columns: Columns) -> tuple[int, str] | None:
     """The index of the first line that names the columns, and the separator with which it does."""
     for number in range(len(lines)):
         for delimiter in f"{_NO_SEPARATOR},;\t|":
             *above, names = ([cell.strip(' "\n') for cell in line.split(delimiter)] for line in lines[: number + 1])
             # Under a row that is as full, one fitting word is more likely a cell of some other table.
             in_a_table = any(1 < len(names) == len(cells) and all(cells) for cells in above)
-            if columns_used(names) > in_a_table:
+            if len(columns.layout(names)) > in_a_table:
                 return number, delimiter
     return None
 
