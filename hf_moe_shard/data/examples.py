@@ -1,11 +1,20 @@
 """One form of example, from rows in TRL's, ShareGPT's, Alpaca's and OpenAI's forms."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .messages import Message, alpaca_turns, parse_json, place_images, plain, read_messages, read_text, read_tools
+from .messages import (
+    Message,
+    alpaca_turns,
+    are_messages,
+    parse_json,
+    place_images,
+    plain,
+    read_messages,
+    read_text,
+    read_tools,
+)
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("text",), ("conversations",), ("instruction", "output"))
 _MEANINGFUL = {
@@ -75,9 +84,8 @@ def to_example(row: Row, columns: Columns) -> tuple[Example, list[str]]:
     if twice := [name for name in names if names.count(name) > 1 and name in (*_MEANINGFUL, "text")]:
         raise ValueError(f"two columns are named {twice[0]}")
     cells = {name: cell for name, (_, cell) in zip(names, pairs, strict=True) if name}
-    if is_table and layout == ("prompt", "completion"):
-        with suppress(ValueError):
-            cells |= {name: read_messages(cells[name]) for name in layout}
+    if is_table and layout == ("prompt", "completion") and are_messages(cells["prompt"], cells["completion"]):
+        cells |= {name: read_messages(cells[name]) for name in layout}
     example = _take_example(cells, layout)
     _check_nothing_is_missed(example, cells)
     return example, sorted(name for name, cell in cells.items() if cell not in ("", []))

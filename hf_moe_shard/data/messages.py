@@ -1,6 +1,7 @@
 """Turns, tool calls and content parts, from each form's spelling to the one that chat templates read."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ Message = dict[str, Any]
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool"}
+_FIRST_ROLE = re.compile(r"""(?is)[\s\[]*\{.*?["'] *(?:role|from) *["']\s*:\s*["'] *(\w*)""")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -46,6 +48,12 @@ def _listed(value: Any, kind: type, name: str) -> list:
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
         raise ValueError(f"expected a list of {name}, and found {value!r:.60}")
     return items
+
+
+def are_messages(*cells: str) -> bool:
+    """Whether a table's cells are all meant as messages, even if faulty or, as pandas writes lists, in Python."""
+    roles = [found[1].lower() for cell in cells if (found := _FIRST_ROLE.match(cell))]
+    return len(roles) == len(cells) and any(role in _ROLES for role in roles)
 
 
 def read_messages(value: Any) -> list[Message]:

@@ -16,6 +16,11 @@ CSV = 'prompt,completion\n007,NA\n"Say ""é, ü"";\nthen",1.50\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
 
 
+def table_of(prompt, completion):
+    csv.writer(table := io.StringIO()).writerows([["prompt", "completion"], [prompt, completion]])
+    return table.getvalue()
+
+
 def read(tmp_path, name, text, **options):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return examples(tmp_path / name, **options)
@@ -117,6 +122,14 @@ def test_a_table_of_conversations_and_a_named_column(tmp_path):
     assert read(tmp_path, "a.csv", table.getvalue(), columns=Columns("Body")) == ["c"]
 
 
+def test_a_table_of_other_json_is_text(tmp_path):
+    for row in (
+        {"prompt": '{"from": "Ann"}', "completion": '{"from": "Bo"}'},
+        {"prompt": json.dumps([user("a")]), "completion": "safe"},
+    ):
+        assert read(tmp_path, "a.csv", table_of(**row)) == [row]
+
+
 def test_a_column_may_repeat_the_example_or_be_ignored(tmp_path):
     row = {"messages": [{"Role": "User", "content": 42}, assistant("b")], "prompt": "42", "id": 7}
     chat = [user("42"), assistant("b")]
@@ -157,6 +170,8 @@ def test_a_column_may_repeat_the_example_or_be_ignored(tmp_path):
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* surrogates not allowed"),
         ("a.json", json.dumps({"data": CLEAN}, indent=1), "expected one of.* found data"),
         ("a.jsonl", "\n", "holds no examples"),
+        ("a.csv", table_of(str([user("a")]), str([assistant("b")])), "line 2: this is not valid JSON"),
+        ("a.csv", table_of(json.dumps([user("a")]), json.dumps([assistant(None)])), "line 2: a message needs"),
         ("a.xlsx", "", "expected one of .jsonl"),
     ],
     ids=lambda value: str(value)[:30],
