@@ -87,7 +87,7 @@ def _files(name: str, split: str, role: str, subset: str | None) -> list[Path]:
     if path.is_dir() and not (subset or (card.is_file() and b"\nconfigs:" in card.read_bytes())):
         return _split_of_folder(path, split)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(name, recursive=True)))
-    if files := [match for match in matches if match.is_file()]:
+    if files := [match for match in matches if match.is_file() or not match.exists()]:
         return _pick({"train": files, role: files}, split, name)
     if not path.is_dir() and (_holds_data(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
         raise FileNotFoundError(f"No such file or folder: {name}")
@@ -113,10 +113,20 @@ def _holds_data(path: Path) -> bool:
     return any(suffix.lower() in SUFFIXES for suffix in path.suffixes)
 
 
+def _below(folder: Path, covered: list[Path]) -> Iterator[Path]:
+    """Every file, also through links that lead away from the `covered` folders. A broken link fails when it is read."""
+    for path in sorted(folder.rglob("*")):
+        if not path.is_dir():
+            yield path
+        elif not any(path.resolve().is_relative_to(root) or root.is_relative_to(path.resolve()) for root in covered):
+            covered.append(path.resolve())
+            yield from _below(path, covered)
+
+
 def _split_of_folder(folder: Path, wanted: str) -> list[Path]:
     """Every data file is for training, unless a word in its path holds it out."""
     splits: dict[str, list[Path]] = {}
-    names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*")) if path.is_file()}
+    names = {path: path.relative_to(folder).as_posix().lower() for path in _below(folder, [folder.resolve()])}
     words = {path: set(re.findall("[a-z]+", name)) for path, name in names.items() if not _NOT_DATA.search(name)}
     for path in filter(_holds_data, words):
         split = next((split for split, marks in _HELD_OUT.items() if marks & words[path]), "train")

@@ -80,6 +80,19 @@ def test_a_folder_loses_no_file_and_keeps_its_splits_apart(tmp_path):
     assert examples(tmp_path / "named", split="validation") == ["dev"]
 
 
+def test_a_linked_folder_is_read_once_and_a_broken_link_is_named(tmp_path):
+    for name in ("data/own/a", "elsewhere/b"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": name}])
+    links = {"data/again": "data/own", "data/shared": "elsewhere", "data/twice": "elsewhere", "elsewhere/up": "."}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert examples(tmp_path / "data") == ["data/own/a", "elsewhere/b"]
+    (tmp_path / "data/own/c.jsonl").symlink_to("gone")
+    for name in ("data", "data/own/*.jsonl"):
+        with pytest.raises(ValueError, match=r"c\.jsonl cannot be read"):
+            examples(tmp_path / name)
+
+
 @pytest.mark.parametrize("split", ["train[:50%]", "train[3:-2]", "train[-10%:]+train[:1]", "train[33%:67%]", "train"])
 def test_a_slice_of_files_is_that_of_datasets(tmp_path, split, token_cache):
     files = [write_rows(tmp_path / f"{n}.jsonl", [{"text": f"row {n} {m}"} for m in range(7)]) for n in range(3)]
