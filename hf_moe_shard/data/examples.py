@@ -114,6 +114,8 @@ def _take_example(cells: dict[str, Any], layout: tuple[str, ...]) -> Example:
     settings = cells.pop("chat_template_kwargs", None) or {}
     if not isinstance(settings := plain(parse_json(settings) if isinstance(settings, str) else settings), dict):
         raise ValueError("`chat_template_kwargs` must be an object")
+    if "chat_template" in settings:
+        raise ValueError("a row cannot bring a `chat_template` of its own: pass it as --chat_template_path")
     tools = read_tools(cells.pop("tools", None) or cells.pop("functions", None))
     return Example(prompt, completion, ({"tools": tools} if tools else {}) | settings)
 

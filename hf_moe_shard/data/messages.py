@@ -13,6 +13,8 @@ _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_
 _ROLES |= {"observation": "tool", "function": "tool"}
 _FIRST_ROLE = re.compile(r"""(?is)[\s\[]*\{.*?["'] *(?:role|from) *["']\s*:\s*["'] *(\w*)""")
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_UNREAD_KEYS = ("image", "images", "audio", "audios", "video", "videos", "train_detail")
+"""Other trainers read these in a turn, and a chat template would drop them unnoticed."""
 
 
 class _Number(str):
@@ -89,10 +91,12 @@ def _message(given: dict[str, Any]) -> Message:
     message: Message = {"role": _ROLES[role], "content": _parts(content) if isinstance(content, list) else str(content)}
     if calls:
         message["tool_calls"] = [_call(call) for call in plain(_listed(calls, dict, "tool calls"))]
-    for name in ("weight", "loss", "train", "training"):
-        if (mark := plain(fields.pop(name, 1))) not in (0, 1):
+    for name, learned in (("weight", 1), ("loss_weight", 1), ("loss", 1), ("train", 1), ("training", 1), ("masked", 0)):
+        if (mark := plain(fields.pop(name, learned))) not in (0, 1):
             raise ValueError(f"a turn's `{name}` must be 0, 1, false or true, and is {mark!r:.20}")
-        message |= {} if mark else {"weight": 0}
+        message |= {} if mark == learned else {"weight": 0}
+    if unread := [name for name in _UNREAD_KEYS if fields.get(name)]:
+        raise ValueError(f"a turn's `{unread[0]}` is not read: remove it, or give images as parts of `content`")
     return message | plain(fields)
 
 

@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict, load_dataset
 from hf_moe_shard.data.examples import Columns, to_example
 from hf_moe_shard.data.prepared import prepare
 from hf_moe_shard.data.sources import Source
-from tests.data.chats import assistant, chat_tokenizer, encoder, template, user, write_rows
+from tests.data.chats import assistant, chat_tokenizer, encoder, learned, template, user, write_rows
 
 CLEAN = [{"prompt": "007", "completion": "NA"}, {"prompt": 'Say "é, ü";\nthen', "completion": "1.50"}]
 CSV = 'prompt,completion\n007,NA\n"Say ""é, ü"";\nthen",1.50\n'
@@ -143,6 +143,12 @@ def test_a_table_of_other_json_is_text(tmp_path):
         assert read(tmp_path, "a.csv", table_of(**row)) == [row]
 
 
+@pytest.mark.parametrize(("key", "on", "off"), [("masked", False, True), ("loss_weight", 1.0, 0.0)])
+def test_other_spellings_of_a_turn_that_is_only_context(key, on, off):
+    row = {"messages": [user("a"), assistant("b", **{key: off}), user("c"), assistant("d", **{key: on})]}
+    assert learned(encoder(chat_tokenizer(template("qwen2"))), row) == ["d<|im_end|>\n"]
+
+
 def test_a_column_may_repeat_the_example_or_be_ignored(tmp_path):
     row = {"messages": [{"Role": "User", "content": 42}, assistant("b")], "prompt": "42", "id": 7}
     chat = [user("42"), assistant("b")]
@@ -183,6 +189,8 @@ def test_a_column_may_repeat_the_example_or_be_ignored(tmp_path):
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .* surrogates not allowed"),
         ("a.json", json.dumps({"data": CLEAN}, indent=1), "expected one of.* found data"),
         ("a.jsonl", "\n", "holds no examples"),
+        ("a.jsonl", json.dumps({"messages": [user("a") | {"images": ["a.png"]}]}), "a turn's `images` is not read"),
+        ("a.jsonl", json.dumps({"messages": [user("a")], "chat_template_kwargs": {"chat_template": "b"}}), "its own"),
         ("a.csv", table_of(str([user("a")]), str([assistant("b")])), "line 2: this is not valid JSON"),
         ("a.csv", table_of(json.dumps([user("a")]), json.dumps([assistant(None)])), "line 2: a message needs"),
         ("a.xlsx", "", "expected one of .jsonl"),
