@@ -4,17 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .messages import (
-    Message,
-    alpaca_turns,
-    are_messages,
-    parse_json,
-    place_images,
-    plain,
-    read_messages,
-    read_text,
-    read_tools,
-)
+from .messages import alpaca_turns, are_messages, parse_json, place_images, read_messages, read_settings, read_text
 
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("text",), ("conversations",), ("instruction", "output"))
 _MEANINGFUL = {
@@ -97,7 +87,7 @@ def _take_example(cells: dict[str, Any], layout: tuple[str, ...]) -> Example:
     if layout == ("text",):
         return Example("", read_text(values[0], "text"))
     images = cells.pop("images", None) or cells.pop("image", None)
-    prompt: list[Message] = []
+    prompt: list[dict] = []
     if layout == ("instruction", "output"):
         completion = alpaca_turns(values[0], cells.pop("input", ""), values[1], cells.pop("history", None))
     elif len(layout) == 1:
@@ -111,13 +101,8 @@ def _take_example(cells: dict[str, Any], layout: tuple[str, ...]) -> Example:
     if (opening := prompt or completion)[0]["role"] != "system" and str(cells.get("system", "")).strip():
         opening.insert(0, {"role": "system", "content": read_text(cells.pop("system"), "system")})
     place_images(prompt + completion, images)
-    settings = cells.pop("chat_template_kwargs", None) or {}
-    if not isinstance(settings := plain(parse_json(settings) if isinstance(settings, str) else settings), dict):
-        raise ValueError("`chat_template_kwargs` must be an object")
-    if "chat_template" in settings:
-        raise ValueError("a row cannot bring a `chat_template` of its own: pass it as --chat_template_path")
-    tools = read_tools(cells.pop("tools", None) or cells.pop("functions", None))
-    return Example(prompt, completion, ({"tools": tools} if tools else {}) | settings)
+    tools = cells.pop("tools", None) or cells.pop("functions", None)
+    return Example(prompt, completion, read_settings(tools, cells.pop("chat_template_kwargs", None)))
 
 
 def _check_nothing_is_missed(example: Example, unread: dict[str, Any]) -> None:

@@ -74,9 +74,16 @@ def alpaca_turns(instruction: Any, given: Any, output: Any, history: Any) -> lis
     ]
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = plain(_listed(value or [], dict, "tools"))
-    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+def read_settings(tools: Any, options: Any) -> dict[str, Any]:
+    """A row's arguments for the chat template, from its tools and its `chat_template_kwargs`."""
+    options = plain(parse_json(options) if options and isinstance(options, str) else options or {})
+    if not isinstance(options, dict):
+        raise ValueError("`chat_template_kwargs` must be an object")
+    if "chat_template" in options:
+        raise ValueError("a row cannot bring a `chat_template` of its own: pass it as --chat_template_path")
+    tools = plain(_listed(tools or [], dict, "tools"))
+    tools = [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+    return ({"tools": tools} if tools else {}) | options
 
 
 def _message(given: dict[str, Any]) -> Message:
