@@ -101,4 +101,9 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         stream.synchronize()
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         result = step()
-    return lambda: graph.replay() or result
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay

@@ -97,8 +97,9 @@ def _flash_documents(query: Tensor, key: Tensor, value: Tensor, mask: Any, optio
     # Latent attention has narrower values than keys.
     value = F.pad(value, (0, query.shape[-1] - width)) if width < query.shape[-1] else value
     heads = [x.to(dtype) for x in (query, key, value)]
+    call: list[Any] = [*heads, None, rate, True, True]  # no mask, causal, grouped queries
     unusual = options.get("softcap") is not None or query.shape[-1] % 8
-    if unusual or not torch.backends.cuda.can_use_flash_attention(SDPAParams(*heads, None, rate, True, True)):
+    if unusual or not torch.backends.cuda.can_use_flash_attention(SDPAParams(*call)):
         return None
     flat = [x.transpose(1, 2).flatten(0, 1).contiguous() for x in heads]
     bounds, longest = mask.document_bounds.to(query.device), max(map(max, mask.document_lengths))

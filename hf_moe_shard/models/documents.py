@@ -112,7 +112,7 @@ def isolate_documents(backbone: Any, args: tuple, kwargs: dict[str, Any]) -> tup
     # Continuous batching flattens its requests too, and brings its own mask.
     may_pack = positions is not None and positions.shape[-1] > 1 and not isinstance(cache, PagedAttentionCache)
     starts, mask = starts_of(kwargs) if may_pack else None, kwargs.get("attention_mask")
-    if starts is None or not starts.any():
+    if positions is None or starts is None or not starts.any():
         lighter = _without_padding_mask(backbone, mask) if cache is None and not media else mask
         return None if lighter is mask else ((), kwargs | {"attention_mask": lighter})
     config = backbone.config.get_text_config()

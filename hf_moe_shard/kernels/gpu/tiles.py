@@ -30,7 +30,7 @@ TILES = {
     "few": Tile(1, 8, 512, 4, 1),
     "few_transposed": Tile(1, 64, 64, 4, 1),
     "packed": Tile(128, 64, 64, 4, 3),  # small enough for two a core: one decodes while the other multiplies
-    "float": Tile(128, 128, 32, 4, 4),
+    "float": Tile(128, 128, 32, 8, 4),
     "hopper": Tile(128, 256, 64, 8, 3),
     "skinny": Tile(64, SKINNY_WIDTH, 64, 4, 4),
     "fp32": Tile(64, 64, 32, 4, 2),
