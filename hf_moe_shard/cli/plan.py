@@ -129,7 +129,7 @@ def _setting(options: Namespace, tokens: int, ranks: int, device: str, may_keep:
     alone, trains_all = ranks == 1 and not torch.distributed.is_initialized(), bool(options.full_finetune)
     if options.offload_experts and (trains_all or not alone):
         raise ValueError("--offload_experts is for one process, and cannot go with --full_finetune")
-    given = {name: getattr(options, name) for name in FORMAT_FLAGS} | {"device": device}
+    given: dict[str, Any] = {name: getattr(options, name) for name in FORMAT_FLAGS} | {"device": device}
     given |= {"rank": options.lora_r, "expert_rank": options.expert_r or options.lora_r, "full_finetune": trains_all}
     offload = options.offload_experts if alone and not trains_all else False
     return Setting(tokens, ranks, offload=offload, kept_layers=None if may_keep and alone else 0, **given)

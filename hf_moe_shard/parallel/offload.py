@@ -66,7 +66,7 @@ def _fetch(matrices: list[Tensor], device: torch.device, chosen: list[int] | Non
         for source, target in zip(matrices, fetched, strict=True):
             if not target.is_cpu:
                 with stream:
-                    for part in chosen or [slice(None)]:
+                    for part in chosen or (slice(None),):
                         target[part].copy_(source[part])
             elif not chosen:
                 page_in(source)

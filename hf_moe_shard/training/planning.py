@@ -27,8 +27,8 @@ HEADROOM = {"cpu": 0.95, "cuda": 0.9}
 """The share of a budget that an estimate may fill. Those for a GPU have never been checked."""
 FOR_SPEED = {"cpu": 0.9, "cuda": 0.7}
 """The same, where the memory would only save recomputation."""
-MEASURED_FAMILIES = ("qwen3_moe", "granitemoe", "mixtral", "olmoe")
-"""In another, a layer that could have been recomputed is counted three times."""
+KEEPS = dict.fromkeys(("qwen3_moe", "granitemoe", "mixtral", "olmoe", "minimax_m2"), 1) | {"qwen3_5_moe_text": 4}
+"""The families whose layers may be spared recomputation, and how many times the estimate such a layer can keep."""
 MOMENTS = {"^sgd|lomo": 0, "adafactor": 0.25, "lion|adagrad|rmsprop|free_sgd": 1, "ademamix": 3}
 """What an optimizer keeps for each trained value, by a pattern of its name, if not Adam's two."""
 
@@ -163,7 +163,7 @@ class Planner:
         kept += self.item * hidden * self._ranks_per_token(s)
         kept += self.item * (4 * hidden + queries + chosen * down.inputs) if s.dropout else 0
         passing = self.item * chosen * (2 * hidden + first.outputs)
-        doubt, unrecomputed = 1 if self.text.model_type in MEASURED_FAMILIES else 3, s.kept_layers or 0
+        doubt, unrecomputed = KEEPS.get(self.text.model_type, 1), s.kept_layers or 0
         held = self.item * hidden * (self.layers - unrecomputed) + kept * max(1, doubt * unrecomputed)
         held = held if s.checkpointing else kept * self.layers
         logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item
@@ -176,7 +176,8 @@ class Planner:
             chosen = replace(s, offload=offload, kept_layers=s.kept_layers or 0)
             if self.estimate(chosen).peak <= HEADROOM[s.device] * budget:
                 # Any other attention may keep the square of the length.
-                most = self.layers if s.kept_layers is None and attends_by_document(self.model, s.tokens) else 0
+                known = self.text.model_type in KEEPS and attends_by_document(self.model, s.tokens)
+                most = self.layers if s.kept_layers is None and known else 0
                 faster = (replace(chosen, kept_layers=count) for count in range(most, 0, -1))
                 return next((own for own in faster if self.estimate(own).peak <= FOR_SPEED[s.device] * budget), chosen)
         return None

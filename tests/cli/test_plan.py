@@ -2,15 +2,16 @@ import json
 import shlex
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, Trainer, TrainingArguments
 
 from hf_moe_shard import MoeShardConfig
 from hf_moe_shard.cli import main
 from hf_moe_shard.cli.arguments import parse
 from hf_moe_shard.training.planning import Planner, Setting
-from tests.families import adapt, batch, load, tiny_tokenizer
+from tests.families import FAMILIES, adapt, batch, load, tiny_config, tiny_tokenizer
 from tests.packers import quantize_checkpoint
-from tests.small_configs import published_config
+from tests.small_configs import published_config, small_config
 
 
 @pytest.fixture
@@ -86,6 +87,24 @@ def test_more_memory_never_means_more_offloading_or_recomputation(qwen3_30b):
     assert all(planner.estimate(s).peak < size * 2**30 for size, s in choices.items())
     ranked = [(not s.offload, s.kept_layers) for s in choices.values()]
     assert ranked == sorted(ranked) and (ranked[0], ranked[-1]) == ((False, 1), (True, 48))
+
+
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, "MiniMaxAI/MiniMax-M2.5", "Qwen/Qwen3.5-35B-A3B", "deepseek-ai/DeepSeek-V3"]
+)
+def test_layers_that_are_spared_recomputation_keep_no_more_than_planned(name):
+    config = MoeShardConfig.from_config(tiny_config(name) if name in FAMILIES else small_config(name))
+    planner, wanted = Planner(config, "bfloat16"), Setting(512, rank=4, expert_rank=4, device="cpu", kept_layers=None)
+    chosen = planner.fit(wanted, 2**40)
+    # Latent attention keeps the square of the length.
+    assert chosen.kept_layers == (0 if "deepseek" in name else planner.layers)
+    if chosen.kept_layers:
+        model, saved = adapt(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).train(), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()) or x, lambda x: x):
+            model.get_base_model().model(torch.randint(3, 100, (1, 512)), use_cache=False)
+        weights = {parameter.data_ptr() for parameter in model.parameters()}
+        kept = {storage.data_ptr(): storage.nbytes() for storage in saved if storage.data_ptr() not in weights}
+        assert sum(kept.values()) <= planner.estimate(chosen).memory["activations"]
 
 
 def test_what_cannot_fit_is_stopped_with_the_nearest_command_that_does(qwen3_30b, tmp_path):

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from hf_moe_shard import MoeShardConfig
+from hf_moe_shard import MoeShardConfig, Session
 from hf_moe_shard.kernels.memory import page_in, page_out
 from hf_moe_shard.models import loading
 from hf_moe_shard.models.structure import experts_of
@@ -206,6 +206,9 @@ def test_an_offloaded_model_saves_whole_and_is_then_mapped_as_it_is(deep, tmp_pa
     model.save_pretrained(tmp_path / "packed")
     again = load(tmp_path / "packed", offload_experts=True, offload_folder=tmp_path / "second")
     assert_same(logits_of(again), logits_of(load(deep, expert_format="nf4")))
+    reply = Session(again).generate([5, 6, 7], max_new_tokens=4, stop_token_ids=[]).token_ids
+    greedy = load(deep, expert_format="nf4").generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, do_sample=False)
+    assert reply == greedy[0, 3:].tolist()
     assert not (tmp_path / "second").exists() and "offload" not in (tmp_path / "packed/config.json").read_text()
 
 
