@@ -35,6 +35,7 @@ def run(options: Namespace) -> None:
     planner, asked = Planner(load_config(options), options.dtype), options.gradient_checkpointing
     wanted = _setting(options, options.batch_size * options.max_length, ranks, device, may_keep=asked is None)
     wanted = replace(wanted, optim=OptimizerNames(options.optim).value, checkpointing=asked is not False)
+    wanted = replace(wanted, keeps_gradients=ranks > 1)
     budget = GIB * options.max_memory if options.max_memory else _free()
     host = HOST_SHARE * (GIB * options.host_memory if options.host_memory else psutil.virtual_memory().total)
     s = planner.recommend(wanted, budget, host)
@@ -78,6 +79,7 @@ def fit_run(options: Namespace, config: Any, args: Any, data: Any) -> tuple[Sett
         expert_rank=(options.expert_r or options.lora_r) if options.target_experts else 0,
         trained_whole=tuple(options.modules_to_save or ()),
         dropout=options.lora_dropout > 0,
+        keeps_gradients=args.world_size > 1 or args.gradient_accumulation_steps > 1,
     )
     if not (chosen := planner.fit(wanted, budget)):
         chosen = replace(wanted, offload=wanted.offload is not False, kept_layers=0)
@@ -100,7 +102,8 @@ def _nearest(planner: Planner, wanted: Setting, budget: float, options: Namespac
     """Smaller batches that add up to the same steps; failing that, another format or rank."""
     rows = args.per_device_train_batch_size
     for parts in (count for count in range(1, rows + 1) if rows % count == 0):
-        if found := planner.fit(smaller := replace(wanted, tokens=wanted.tokens // parts), budget):
+        smaller = replace(wanted, tokens=wanted.tokens // parts, keeps_gradients=wanted.keeps_gradients or parts > 1)
+        if found := planner.fit(smaller, budget):
             break
     found = found or planner.recommend(smaller, budget, HOST_SHARE * _free())
     if not planner.fit(found, budget) or (options.adapter and found.expert_rank != wanted.expert_rank):

@@ -57,6 +57,8 @@ class Setting:
     trained_whole: tuple[str, ...] = ()
     """PEFT's `modules_to_save`."""
     dropout: bool = False
+    keeps_gradients: bool = True
+    """Whether gradients exist during a forward, as they do when batches accumulate and on several ranks."""
 
 
 class Estimate(NamedTuple):
@@ -131,7 +133,7 @@ class Planner:
             "weights": sum(size.values()) / shards + (gathered if s.sharded else 0),
             "adapters": 0 if s.full_finetune else 4 * trained,
             "optimizer": state * trained,
-            "activations": SLACK * self._activations(s),
+            "activations": SLACK * self._activations(s, 0 if s.keeps_gradients else 4 * trained_experts),
             "runtime": RUNTIME_BYTES[s.device],
         }
         passes = 3 if s.checkpointing else 2
@@ -151,7 +153,8 @@ class Planner:
         missed = math.comb(count - count // s.expert_parallel_size, chosen) / math.comb(count, chosen)
         return (s.expert_parallel_size - 1) * (1 - missed)
 
-    def _activations(self, s: Setting) -> float:
+    def _activations(self, s: Setting, late_gradients: float) -> float:
+        """Beyond the room of `late_gradients`, which backward fills only as it frees the logits and layers' inputs."""
         (first, down), chosen, hidden = self.shapes[:2], self.chosen, self.text.hidden_size
         attention = sum(outputs for outputs, _ in self.attention) / self.layers - hidden
         queries = self.attention[0][0] if self.attention else 0
@@ -164,11 +167,11 @@ class Planner:
         kept += self.item * (4 * hidden + queries + chosen * down.inputs) if s.dropout else 0
         passing = self.item * chosen * (2 * hidden + first.outputs)
         doubt, unrecomputed = KEEPS.get(self.text.model_type, 1), s.kept_layers or 0
-        held = self.item * hidden * (self.layers - unrecomputed) + kept * max(1, doubt * unrecomputed)
-        held = held if s.checkpointing else kept * self.layers
+        inputs = self.item * hidden * (self.layers - unrecomputed) if s.checkpointing else 0
+        held = kept * (max(1, doubt * unrecomputed) if s.checkpointing else self.layers)
         logits = min(CHUNK_LOGITS[s.device], s.tokens * self.text.vocab_size) * 2 * self.item
         parts = max(1, s.tokens // self.experts[0].part_tokens(chosen)) if s.device == "cpu" else 1
-        return s.tokens * (held + passing / parts) + logits
+        return s.tokens * (held + passing / parts) + max(0, s.tokens * inputs + logits - late_gradients / SLACK)
 
     def fit(self, s: Setting, budget: float) -> Setting | None:
         """Decide what `s` leaves open, none of which changes the result: offload and recompute only what must be."""
