@@ -11,7 +11,8 @@ from ..upstream.torch import VERSION
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """Like `save_for_backward`, but parameters, which stay anyway, skip checkpointing's slow hooks."""
     ctx.parameters = []
-    if not torch.compiler.is_compiling():
+    # Weights made in inference mode have no version.
+    if not (torch.compiler.is_compiling() or any(type(x) is nn.Parameter and x.is_inference() for x in tensors)):
         ctx.parameters = [(at, x, VERSION.of(x)) for at, x in enumerate(tensors) if type(x) is nn.Parameter]
         tensors = tuple([None if type(x) is nn.Parameter else x for x in tensors])
     ctx.save_for_backward(*tensors)

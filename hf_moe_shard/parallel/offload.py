@@ -48,9 +48,11 @@ class Window:
             resting.release(self.layers[self.running])
         self.running = None
         for layer in self.fetches.keys() - set(keep):
-            for fetched in self.fetches.pop(layer).result():
-                if fetched.is_cpu:
-                    page_out(fetched)
+            # Emptied, because the thread that fetched it may still refer to the list.
+            fetched = self.fetches.pop(layer).result()
+            while fetched:
+                if (matrix := fetched.pop()).is_cpu:
+                    page_out(matrix)
 
 
 def _fetch(matrices: list[Tensor], device: torch.device, chosen: list[int] | None) -> Future[list[Tensor]]:

@@ -7,7 +7,7 @@ from triton.runtime import interpreter
 
 from hf_moe_shard.formats import FP8, GGUF, Int4, Joined, Shape, Weight
 from hf_moe_shard.kernels.gpu import TritonBackend
-from hf_moe_shard.kernels.gpu.decoders import has_decoder, unwrapped, weight_arguments
+from hf_moe_shard.kernels.gpu.decoders import aligned, has_decoder, unwrapped, weight_arguments
 from hf_moe_shard.kernels.gpu.routes import ONLY
 from hf_moe_shard.kernels.reference import note_slow_path
 from tests.weights import WEIGHT_KINDS, ggml_blocks, make_weight
@@ -30,7 +30,8 @@ def joined(first, second, rows):
 @pytest.mark.parametrize("kind", [kind for kind in WEIGHT_KINDS if "no-decoder" not in kind])
 def test_loads_are_aligned_and_in_bounds(kind, monkeypatch):
     weight = unwrapped(WEIGHT_KINDS[kind](2))
-    (data, tables, *_), *_ = weight_arguments(weight)
+    in_place, ((tables, *_), *_) = weight_arguments(weight)
+    data = weight.data if in_place else aligned(weight.data)
     assert data.data_ptr() == weight.data.data_ptr()
     spans = [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in (data, tables) if x is not None]
     load, sizes = interpreter.InterpreterBuilder.create_masked_load, []

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from hf_moe_shard import MoeShardConfig, Session
+from hf_moe_shard.kernels.reference import note_slow_path
 from hf_moe_shard.models.checkpoints import CheckpointError, gguf
 from tests.families import load, load_stock, logits_of
 from tests.gguf_files import ARCHITECTURES, wide, write_gguf
@@ -38,6 +39,7 @@ def test_values_logits_and_gradients(source, tmp_path, family):
 
 
 def test_split_files_mixed_halves_and_a_type_with_no_decoder(source, tmp_path, caplog):
+    note_slow_path.cache_clear()
     decoded = write_gguf(source(), tmp_path, {"ffn_up_exps": "Q3_K", "attn_q": "IQ2_XXS"}, split_max_tensors=9)
     first = min(tmp_path.glob("*.gguf"))
     torch.testing.assert_close(

@@ -33,7 +33,8 @@ def measure_memory(run):
     entries._read = lambda *where: read.append(reader(*where)) or read[-1]
     collectives, gather = [], dist.all_gather_into_tensor
     dist.all_gather_into_tensor = lambda *args, **kwargs: collectives.append(1) or gather(*args, **kwargs)
-    model = load(run.path, **run.options)
+    # A base without a name has one expert read again by each rank, as its sample.
+    model = load(run.path, base_id="user/base", **run.options)
     figures = {"read": sum(tensor.nbytes for tensor in read), "loaded": resident_bytes(model)}
     adapt(model)
     figures["gathers"] = len(collectives)
