@@ -102,7 +102,8 @@ def padded_step(model, **options):
     torch.manual_seed(0)
     model.zero_grad()
     output = model.train()(**BATCH, use_cache=False, **options)
-    output.loss.backward()
+    # Granite divides its logits, which would leave gradients too small for the tolerance to judge.
+    (output.loss * max(1, getattr(model.config, "logits_scaling", 1))).backward()
     grads = gradients(model)
     assert any("experts" in name and grad.abs().max() > 10 * CLOSE["atol"] for name, grad in grads.items())
     return {"loss": output.loss, "logits": output.logits[BATCH["attention_mask"].bool()], **grads}
