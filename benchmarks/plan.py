@@ -11,8 +11,10 @@ SETTINGS = [
 
 def measure(setting):
     from hf_moe_shard import MoeShardConfig
+    from hf_moe_shard.kernels.memory import keep_heap_small
     from hf_moe_shard.training.planning import Planner, Setting
 
+    keep_heap_small()
     model = build_model(GRANITE, setting["rank"], {name: setting[name] for name in ("expert_format", "dense_format")})
     if setting["checkpointing"]:
         model.gradient_checkpointing_enable()

@@ -13,6 +13,7 @@ import psutil
 import torch
 from transformers.training_args import OptimizerNames
 
+from ..kernels.memory import keep_heap_small
 from ..models.offload_folder import DEFAULT_FOLDER
 from ..models.placement import shards_at_load
 from ..training.planning import Estimate, Planner, Setting
@@ -92,6 +93,8 @@ def fit_run(options: Namespace, config: Any, args: Any, data: Any) -> tuple[Sett
                 f"This run would not fit in {budget / GIB:.1f} GiB a rank.\n{_table(estimate)}\n"
                 f"--skip_memory_check tries it anyway. {_nearest(planner, wanted, budget, options, args)}"
             )
+    if planner.estimate(chosen).peak > budget / 2:
+        keep_heap_small()
     config.offload_experts = bool(chosen.offload)
     if planner.estimate(chosen).offloaded > HOST_SHARE * _free():
         config.offload_folder = config.offload_folder or DEFAULT_FOLDER

@@ -16,7 +16,13 @@ from torch import Tensor
 _HUGE_BYTES, _SLACK_BYTES = 4 << 20, 128 << 20
 _DONT_NEED, _HUGE_PAGE, _POPULATE_READ = 4, 14, 22
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
-_most_needed = 0
+_most_needed = math.inf
+
+
+def keep_heap_small() -> None:
+    """From now on, hand freed memory back before it would raise the process's peak. That can cost a tenth of a step."""
+    global _most_needed
+    _most_needed = 0
 
 
 def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -26,7 +32,6 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if size < _HUGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # glibc keeps each layer's freed temporaries, between small blocks that outlive them, and cannot reuse them all.
-    # They are handed back only when they would raise the process's peak, so most of a step pays nothing.
     if hasattr(_LIBC, "malloc_trim") and _private_bytes() > _most_needed + _SLACK_BYTES:
         _LIBC.malloc_trim(0)
         _most_needed = max(_most_needed, _private_bytes())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..experts import Experts
 from ..experts.derived import derive
-from ..kernels.memory import page_in, page_out
+from ..kernels.memory import keep_heap_small, page_in, page_out
 from ..upstream.torch import APPLY_TO_TENSORS, AUTOGRAD_ENGINE
 from . import resting
 
@@ -118,6 +118,7 @@ def offload(layers: Iterable[Any]) -> None:
     """Take over these experts modules, which are in the order that they run in and have their matrices on the host."""
     window = Window([])
     for place, experts in enumerate(layers):
+        keep_heap_small()
         experts.__class__ = derive(OffloadedExperts, experts.stock_class)
         experts.window, experts.place = window, place
         window.layers.append([getattr(experts, name).requires_grad_(False) for name in experts.layouts])
