@@ -16,25 +16,26 @@ from torch import Tensor
 _HUGE_BYTES, _SLACK_BYTES = 4 << 20, 128 << 20
 _DONT_NEED, _HUGE_PAGE, _POPULATE_READ = 4, 14, 22
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
-_most_needed = math.inf
+_peak_bytes: int | None = None
+"""The most private memory that a trim of the heap has left. None while the heap is not trimmed."""
 
 
 def keep_heap_small() -> None:
     """From now on, hand freed memory back before it would raise the process's peak. That can cost a tenth of a step."""
-    global _most_needed
-    _most_needed = 0
+    global _peak_bytes
+    _peak_bytes = 0 if hasattr(_LIBC, "malloc_trim") else None
 
 
 def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """NumPy asks the kernel for huge pages and torch does not; faulting in small ones costs a tenth of a step."""
-    global _most_needed
+    global _peak_bytes
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # glibc keeps each layer's freed temporaries, between small blocks that outlive them, and cannot reuse them all.
-    if hasattr(_LIBC, "malloc_trim") and _private_bytes() > _most_needed + _SLACK_BYTES:
+    if _peak_bytes is not None and _private_bytes() > _peak_bytes + _SLACK_BYTES:
         _LIBC.malloc_trim(0)
-        _most_needed = max(_most_needed, _private_bytes())
+        _peak_bytes = max(_peak_bytes, _private_bytes())
     memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, shape)  # type: ignore[call-overload]
 
